@@ -57,8 +57,8 @@ def options_of(question: Mapping[str, Any], max_options: int = 255) -> tuple[lis
         options = {side: (criteria or {}).get(side) for side in ("true", "false")}
     else:
         raise Unprocessable("expected a choice with an object, a score with a list, or a noul")
-    if not 2 <= len(options) <= max_options:
-        raise Unprocessable(f"a question takes 2 to {max_options} options, not {len(options)}")
+    if not 1 <= len(options) <= max_options:
+        raise Unprocessable(f"a question takes 1 to {max_options} options, not {len(options)}")
     meanings = ["" if given is None else render_state(given, True) for given in options.values()]
     return list(options), meanings
 
@@ -153,9 +153,10 @@ class VLLM:
 
 
 class Shim:
-    def __init__(self, contract: Contract, vllm: VLLM) -> None:
+    def __init__(self, contract: Contract, vllm: VLLM, min_context: int = 4096) -> None:
         self.contract = contract
         self.vllm = vllm
+        self.min_context = min_context
         self.max_model_len: int | None = None
         self.label_ids: list[int] = []
 
@@ -165,6 +166,8 @@ class Shim:
             return
         prefill = self.contract.prefill
         stem = self.vllm.post("/tokenize", {"prompt": prefill, "add_special_tokens": False})
+        if stem["max_model_len"] < self.min_context:
+            raise UpstreamError(f"vLLM's max_model_len is under {self.min_context}", 503)
         spelled = [self.vllm.tokenize(f"{prefill} {label}") for label in self.contract.labels]
         if any(ids[:-1] != stem["tokens"] for ids in spelled):
             raise UpstreamError("each label must be one token after the prefill", 503)
@@ -182,12 +185,12 @@ class Shim:
         return "\n...\n".join(map(self.vllm.detokenize, kept))
 
     def decide(self, body: Any) -> dict[str, Any]:
-        if not isinstance(body, dict) or not isinstance(body.get("questions") or {}, dict):
-            raise Unprocessable("expected an object whose questions are an object")
-        if not body.get("questions"):
+        if not (isinstance(body, dict) and isinstance(body.get("questions"), dict)):
+            raise Unprocessable("the questions must be an object")
+        if not body["questions"]:
             raise BadRequest("there are no questions")
         self.check_backend()
-        state = self.truncate_state(render_state(body.get("state", ""), self.contract.state_compact))
+        state = self.truncate_state(render_state(body["state"], self.contract.state_compact))
         answers, prompts, billed = {}, [], 0
         for qid, question in body["questions"].items():
             prompt, names, _, _ = self.contract.question_prompt(state, question, qid)
@@ -284,10 +287,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=18091)
     parser.add_argument("--model", help="the name vLLM serves, if not the config's")
+    parser.add_argument(
+        "--min-context", type=int, default=4096, help="least max_model_len to accept"
+    )
     args = parser.parse_args(argv)
     contract = Contract(json.loads(args.config.read_bytes()))
     contract.model = args.model or contract.model
-    shim = Shim(contract, VLLM(args.vllm, contract.model))
+    shim = Shim(contract, VLLM(args.vllm, contract.model), args.min_context)
     Server((args.host, args.port), make_handler(shim)).serve_forever()
 
 

@@ -1,0 +1,99 @@
+"""The one HTTP client, set up to add nothing, hide nothing and never resend a POST by itself."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import aiohttp
+
+from admission.errors import Code, Refusal
+from admission.jsonbody import JsonObject
+
+# aiohttp's own bounds, 8,190 bytes and 128 fields, refuse large tokens.
+MAX_HEADER_BYTES = 65536
+MAX_HEADERS = 256
+
+# vLLM closes an idle connection after 5 s, and a POST sent into that close cannot be repeated.
+_IDLE_SECONDS = 2
+_CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    # Empty unless the reply was a JSON object.
+    body: JsonObject
+
+
+class Client:
+    def __init__(self, timeout: float, api_key: str | None = None) -> None:
+        self.timeout = timeout
+        self.credentials = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        await self.session.close()
+
+    async def call(
+        self,
+        url: str,
+        payload: bytes | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Answer:
+        """Make a call of the proxy's own: a GET, or a POST of JSON."""
+        method, sent = "GET", {**(headers or {}), **self.credentials}
+        if payload is not None:
+            method, sent["Content-Type"] = "POST", "application/json"
+        patience = min(timeout or self.timeout, self.timeout)
+        try:
+            async with (
+                asyncio.timeout(patience),
+                self.session.request(
+                    method, url, data=payload, headers=sent, allow_redirects=False
+                ) as reply,
+            ):
+                raw = await reply.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise connection_failure(url, error, patience) from None
+        return Answer(reply.status, object_or_empty(raw))
+
+
+def object_or_empty(raw: bytes) -> JsonObject:
+    try:
+        parsed = json.loads(raw)
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def connection_failure(where: str, error: Exception, patience: float) -> Refusal:
+    """Name a failure by its kind alone: aiohttp's messages quote URLs and what the server sent."""
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        why = f"cannot connect to {where}; start it, or check --upstream and --vllm"
+    elif isinstance(error, TimeoutError):
+        return Refusal(Code.UPSTREAM_TIMEOUT, f"{where} was silent for {patience:g} s")
+    else:
+        why = f"{where} broke off or did not speak HTTP ({type(error).__name__})"
+    return Refusal(Code.UPSTREAM_UNREACHABLE, why)

@@ -1,0 +1,56 @@
+"""Parse a body as the servers behind will, within bounds on its depth and its size in memory."""
+
+import json
+from itertools import accumulate
+from typing import Any
+
+from admission.errors import invalid
+
+JsonObject = dict[str, Any]
+
+MAX_DEPTH = 200
+# Parsed, `[],` takes twenty times its bytes, so the limit on bytes does not bound memory.
+MAX_NODES = 2_000_000
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def parse_object(raw: bytes) -> JsonObject:
+    try:
+        check_structure(raw)
+        # Faster parsers differ on byte-order marks, NaN and surrogates, and so on the prompt.
+        body = json.loads(raw)
+    except ValueError as error:
+        raise invalid(f"The request body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise invalid("The request body must be a JSON object.")
+    return body
+
+
+def check_structure(raw: bytes) -> None:
+    """Refuse JSON that is too deep or has too many parts, without building any of it."""
+    if len(raw) <= MAX_NODES and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return
+    text = raw.decode(json.detect_encoding(raw), "surrogatepass").encode("ascii", "replace")
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    nodes = marks.count(b'"') // 2
+    if nodes <= MAX_NODES:
+        # Every other piece between quotes is outside a string. Most strings are empty by now.
+        brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+        nodes += max(len(brackets) // 2, brackets.count(b"[") + brackets.count(b"{"))
+    if nodes > MAX_NODES:
+        raise invalid(
+            f"The JSON has {nodes} strings, arrays and objects; the limit is {MAX_NODES}."
+        )
+    depth = max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0)
+    if depth > MAX_DEPTH:
+        raise invalid(f"The JSON is nested {depth} levels deep; the limit is {MAX_DEPTH}.")
+
+
+def utf8(text: str) -> bytes:
+    """Encode a client's text, which JSON's escapes allow to be ill-formed."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise invalid("The prompt holds a lone surrogate, which is not valid Unicode.") from None

@@ -1,0 +1,1 @@
+"""The reference shim and its config, installed as `admission.shim` for the demo."""
