@@ -1,0 +1,73 @@
+"""How many tokens may follow a prompt, and what becomes of the request's output limit."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from admission.errors import Code, Refusal, overflow_message
+from admission.policy.limits import Count, Limits
+
+
+@dataclass(frozen=True, slots=True)
+class OutputAsk:
+    # The field that holds the limit, and its value.
+    param: str
+    tokens: int | None
+    # What the API takes an unset limit to mean, where that is not "all that fits".
+    unset_means: int | None = None
+    # The least limit that the request can run with, and the field that says so.
+    floor: int = 0
+    floor_param: str = "min_tokens"
+
+
+class OutputLimit(NamedTuple):
+    tokens: int
+    action: Literal["filled", "clamped", "copied"]
+
+
+def room(prompt_tokens: int, limits: Limits) -> int:
+    """The largest output limit that the server takes as it is; below 1 if there is none."""
+    if limits.block_size:
+        blocks = -(-prompt_tokens // limits.block_size)
+        return limits.model_len - blocks * limits.block_size
+    rest = limits.model_len - prompt_tokens
+    if limits.shapes:
+        fitting = (new for length, new in limits.shapes if length >= prompt_tokens)
+        return min(rest, max(fitting, default=0))
+    return rest
+
+
+def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit | None:
+    """The limit to write into a request whose prompt fits, or None to leave it as it is."""
+    if not limits.sets_output:
+        return None
+    # Room never grows with the prompt, so the longest prompt has the least.
+    available = _safe_room(count.longest, count.margin, limits)
+    if ask.floor > available:
+        raise Refusal(
+            Code.MIN_TOKENS_TOO_LARGE,
+            f"`{ask.floor_param}` needs {ask.floor} tokens of output, "
+            f"but a prompt of {count.longest} tokens leaves room for {available}.",
+            param=ask.floor_param,
+            limit=available,
+        )
+    if ask.tokens is None:
+        wanted = limits.default_max_tokens or ask.unset_means or available
+        return OutputLimit(max(min(wanted, available), ask.floor), "filled")
+    if ask.tokens <= available:
+        return None
+    if limits.clamp:
+        return OutputLimit(available, "clamped")
+    message = (
+        f"`{ask.param}` is {ask.tokens}, but the largest that passes "
+        f"with a prompt of {count.longest} tokens is {available}."
+    )
+    if ask.tokens <= _safe_room(1, count.margin, limits):
+        detail = f"it leaves room for {available} of the {ask.tokens} tokens asked for"
+        message += " " + overflow_message(limits.model_len, detail)
+    raise Refusal(Code.MAX_TOKENS_TOO_LARGE, message, param=ask.param, limit=available)
+
+
+def _safe_room(prompt_tokens: int, margin: int, limits: Limits) -> int:
+    # A few more prompt tokens can cost a whole block or a whole shape.
+    shrunk = max(room(prompt_tokens, limits) - margin, 1)
+    return min(shrunk, room(prompt_tokens + margin, limits))
