@@ -1,0 +1,1 @@
+"""From prompts to token counts, through vLLM or in-process."""

@@ -1,0 +1,151 @@
+"""Count each prompt in-process where that has proved right, and through vLLM otherwise."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from admission.counting.bound import lower_bound, may_be_huge
+from admission.counting.conversation import Conversation, Feature, Unsupported, prepare
+from admission.counting.local import LocalTokenizer
+from admission.counting.probes import PROBES
+from admission.counting.prompts import Caller, Chat, Encode, Prompt, Text, TokenIds, certain_text
+from admission.counting.remote import RemoteTokenizer, TooLongToCount
+from admission.errors import Refusal, uncountable
+from admission.logs import log
+from admission.policy.limits import Count
+
+Result = TypeVar("Result")
+
+# Allowed for a count that no /tokenize can confirm: KServe may double a start token, say.
+UNCONFIRMED_MARGIN = 8
+# Work on less input than this is cheaper than the trip to a thread.
+_INLINE_BYTES = 8192
+_PLAIN = frozenset({Feature.TEXT, Feature.SPECIAL_TOKENS, Feature.CHAT})
+
+
+async def off_loop_if_large(size: int, work: Callable[[], Result]) -> Result:
+    return await asyncio.to_thread(work) if size > _INLINE_BYTES else work()
+
+
+class Counter:
+    def __init__(self, remote: RemoteTokenizer | None, local: LocalTokenizer | None) -> None:
+        self.remote = remote
+        self.local = local
+        # What may be counted locally. With no /tokenize there is no other way, nor any check.
+        self.trusted: frozenset[Feature] = frozenset(() if remote else Feature)
+        # Why the local tokenizer is out of use, once it is.
+        self.disagreement: str | None = None
+
+    async def compare_with_server(self) -> None:
+        if not (self.local and self.remote):
+            return
+        agreed = set()
+        for feature, probes in PROBES.items():
+            if all([await _agree(self.local, self.remote, probe) for probe in probes]):
+                agreed.add(feature)
+        if Feature.TEXT not in agreed:
+            self.disagreement = "its token ids differ from /tokenize's"
+        elif Feature.CHAT not in agreed:
+            self.trusted = frozenset(agreed & _PLAIN)
+        else:
+            self.trusted = frozenset(agreed)
+
+    def note_mismatch(self, count: Count, billed: int) -> None:
+        """Give up the local tokenizer, if the count that the bill disagrees with was its own."""
+        if count.source == "local" and not self.disagreement:
+            self.trusted = frozenset()
+            self.disagreement = f"it counted {count.total} tokens where the server billed {billed}"
+            log("warning", "local_tokenizer_off", reason=self.disagreement)
+
+    @property
+    def unusable(self) -> str | None:
+        """Why nothing can be counted, if that is so."""
+        if self.disagreement and not self.remote:
+            return f"--tokenizer does not match the server: {self.disagreement}"
+        return None
+
+    def encoder(self, caller: Caller) -> Encode:
+        async def encode(texts: Sequence[str]) -> list[list[int]]:
+            prompts = [Text(text, add_special_tokens=False) for text in texts]
+            if self.remote and Feature.TEXT not in self.trusted:
+                return await self.remote.ids_of_each(prompts, caller)
+            local = self.local
+            assert local
+            size = sum(map(len, texts))
+            return await off_loop_if_large(size, lambda: [local.ids(one) for one in prompts])
+
+        return encode
+
+    def describe_text(self, count: Count) -> Count:
+        """Mark a count made with `encoder` by where that counts."""
+        return self._describe(count, {Feature.TEXT} & self.trusted)
+
+    async def count(self, prompts: Sequence[Prompt], caller: Caller, size: int, cap: int) -> Count:
+        """Count the prompts of a request of `size` bytes, stopping early far beyond `cap`."""
+        if may_be_huge(size, cap):
+            bulk = await asyncio.to_thread(lambda: max(map(certain_text, prompts), key=len))
+            if bound := await lower_bound(bulk, cap, self.encoder(caller)):
+                return Count.lower_bound(bound)
+        work = partial(self._count_locally, prompts)
+        lengths, features, rest = await off_loop_if_large(size if self.trusted else 0, work)
+        if rest:
+            assert self.remote
+            lengths += await self.remote.lengths(rest, caller)
+        return self._describe(Count(tuple(lengths), sum(lengths)), features)
+
+    def _count_locally(
+        self, prompts: Sequence[Prompt]
+    ) -> tuple[list[int], set[Feature], list[Text | Chat]]:
+        """The lengths found, the features that took, and the prompts left for the server."""
+        lengths: list[int] = []
+        used: set[Feature] = set()
+        rest: list[Text | Chat] = []
+        for prompt in prompts:
+            if isinstance(prompt, TokenIds):
+                lengths.append(prompt.length)
+                continue
+            try:
+                if not (self.local and self.trusted):
+                    raise Unsupported("the local tokenizer is out of use")
+                prepared, features = _prepare(prompt)
+                if not features <= self.trusted:
+                    raise Unsupported("it was not confirmed")
+                lengths.append(self.local.length(prepared))
+                used |= features
+            except Unsupported as why:
+                if not self.remote:
+                    raise uncountable("messages", f"there is no /tokenize, and {why}") from None
+                rest.append(prompt)
+        return lengths, used, rest
+
+    def _describe(self, count: Count, local_features: set[Feature]) -> Count:
+        if not local_features:
+            return count
+        if self.remote:
+            return replace(count, source="local")
+        plain = local_features <= _PLAIN
+        return replace(
+            count, exact=False, margin=UNCONFIRMED_MARGIN, source="local" if plain else "estimate"
+        )
+
+
+def _prepare(prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:
+    if isinstance(prompt, Text):
+        return prompt, {Feature.SPECIAL_TOKENS if prompt.add_special_tokens else Feature.TEXT}
+    if prompt.route != "/tokenize":
+        raise Unsupported("only vLLM can render the Messages API")
+    conversation = prepare(prompt.request)
+    return conversation, conversation.features
+
+
+async def _agree(local: LocalTokenizer, remote: RemoteTokenizer, probe: Text | Chat) -> bool:
+    try:
+        return local.ids(_prepare(probe)[0]) == await remote.ids(probe, Caller())
+    except (Unsupported, TooLongToCount):
+        return False
+    except Refusal as refusal:
+        if refusal.blames_client:
+            return False
+        raise

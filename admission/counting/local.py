@@ -1,0 +1,85 @@
+"""Counting in this process. transformers is imported only when a tokenizer is loaded."""
+
+import os
+from typing import Any
+
+from admission.counting.conversation import Conversation, Unsupported
+from admission.counting.probes import TEXTS
+from admission.counting.prompts import Text
+from admission.errors import BadSetting
+from admission.jsonbody import utf8
+
+
+def load_pretrained(name: str) -> Any:
+    """Load as vLLM does: transformers rebuilds some tokenizers, so tokenizer.json alone differs."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Some tokenizer files switch these on, and a count would then stop at their length.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise BadSetting(f"cannot load the tokenizer {name!r}: {reason}") from None
+    return tokenizer
+
+
+class LocalTokenizer:
+    """Safe to call from several threads, and it releases the GIL while it encodes."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._pretrained = load_pretrained(name)
+        self._reference = self._pretrained.backend_tokenizer
+        self._fast = self._load_fast()
+
+    @property
+    def engine(self) -> str:
+        return "fastokens" if self._fast else "tokenizers"
+
+    def ids(self, prompt: Text | Conversation) -> list[int]:
+        return list(self._encode(prompt).ids)
+
+    def length(self, prompt: Text | Conversation) -> int:
+        return len(self._encode(prompt))
+
+    def _encode(self, prompt: Text | Conversation) -> Any:
+        text = prompt.text if isinstance(prompt, Text) else self._render(prompt)
+        special = prompt.add_special_tokens
+        if not text.isascii():
+            utf8(text)
+        if self._fast:
+            try:
+                return self._fast.encode(text, add_special_tokens=special)
+            except ValueError:
+                pass  # It stops at a byte that the vocabulary lacks, where the reference goes on.
+        return self._reference.encode_batch_fast([text], add_special_tokens=special)[0]
+
+    def _render(self, chat: Conversation) -> str:
+        try:
+            text = self._pretrained.apply_chat_template(
+                chat.messages, tokenize=False, **chat.options
+            )
+        except Exception as error:
+            raise Unsupported(f"the chat template rejects it ({error})") from None
+        return str(text)
+
+    def _load_fast(self) -> Any:
+        """fastokens, if it supports this tokenizer (BPE only) and agrees with it."""
+        import fastokens
+
+        try:
+            fast = fastokens.Tokenizer.from_json_str(self._reference.to_str())
+            agrees = all(
+                fast.encode(text, add_special_tokens=special).ids
+                == self._reference.encode(text, add_special_tokens=special).ids
+                for text in TEXTS
+                for special in (False, True)
+            )
+        except ValueError:
+            return None
+        return fast if agrees else None

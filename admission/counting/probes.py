@@ -1,0 +1,59 @@
+"""Prompts on which two tokenizers must give the same ids before one stands in for the other."""
+
+from admission.counting.conversation import Feature
+from admission.counting.prompts import Chat, Text
+from admission.jsonbody import JsonObject
+
+TEXTS = (
+    "The clerk's ledger wasn't balanced; SHE'LL recheck 1234567 entries by 09:45.",
+    "  two spaces,\ttab\r\nCRLF\n\n\n   indented   \u00a0no-break\u3000wide ",
+    '{"id":7,"ratio":-0.250,"tags":["a_b","C-d"],"hex":"9f86d081884c7d65"}',
+    "東京は晴れ。한국어 문장, Привет, مَرْحَبًا, नमस्ते दुनिया, สวัสดี",
+    "naïve cafe\u0301 ﬁn Ⅻ ½ ① 👩‍🔬 🇳🇴 🙂🙂",
+    "<|im_start|>user\n<s> </s><|endoftext|> [CLS] <think>\n</think><|im_end|>",
+    "=" * 70 + " " * 41 + "0" * 20 + "a" * 33,
+)
+
+_ASK = {"role": "user", "content": " What is 6 x 7?\n"}
+_REPLY = {"role": "assistant", "content": "\nIt is 42. "}
+_SYSTEM = {"role": "system", "content": "Keep it short. "}
+_PARTS = [{"type": "text", "text": text} for text in ("One part. ", "", "Another.")]
+_SCHEMA = {"type": "object", "properties": {"größe": {"type": "integer", "description": "<m>"}}}
+_TOOLS = [
+    {
+        "function": {"parameters": _SCHEMA, "description": "Adds.", "name": "add"},
+        "type": "function",
+    },
+    {"type": "function", "function": {"name": "now", "strict": True}},
+]
+_CALL = {"type": "function", "id": "call12345", "function": {"name": "add", "arguments": '{"b":1}'}}
+_CALLS = {"role": "assistant", "content": None, "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "42"}
+
+
+def _chat(*messages: object, **fields: object) -> Chat:
+    request: JsonObject = {"messages": list(messages), **fields}
+    return Chat(request)
+
+
+PROBES: dict[Feature, list[Text | Chat]] = {
+    Feature.TEXT: [Text(text, add_special_tokens=False) for text in TEXTS],
+    Feature.SPECIAL_TOKENS: [Text(text, add_special_tokens=True) for text in TEXTS[:2]],
+    Feature.CHAT: [_chat(_ASK), _chat(_SYSTEM, _ASK, _REPLY, {"role": "user", "content": ""})],
+    Feature.CONTENT_PARTS: [
+        _chat(
+            *({"role": role, "content": _PARTS} for role in ("system", "user", "assistant")), _ASK
+        )
+    ],
+    Feature.TOOLS: [_chat(_ASK, tools=_TOOLS), _chat(_SYSTEM, _ASK, _CALLS, _RESULT, tools=_TOOLS)],
+    Feature.REASONING: [
+        _chat(_ASK, {**_REPLY, "reasoning": "Six sevens."}, *rest) for rest in ([], [_ASK])
+    ],
+    Feature.THINKING_SWITCH: [
+        _chat(_ASK, chat_template_kwargs={"enable_thinking": on}) for on in (True, False)
+    ],
+    Feature.OPEN_TURN: [
+        _chat(_ASK, _REPLY, add_generation_prompt=False, continue_final_message=open_turn)
+        for open_turn in (True, False)
+    ],
+}

@@ -1,0 +1,61 @@
+"""The forms a prompt takes, and the one protocol that turns text into tokens."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from admission.jsonbody import JsonObject
+
+# Token ids for each text, with no special tokens added.
+Encode = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    add_special_tokens: bool
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A conversation, as the body (less `model`) of the vLLM route that counts it."""
+
+    request: JsonObject
+    route: Literal["/tokenize", "/v1/messages/count_tokens"] = "/tokenize"
+
+
+Prompt = Text | TokenIds | Chat
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """On whose behalf a count is made."""
+
+    model: Any = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # The server's key is the client's to send, so a 401 is the client's to see.
+    brings_key: bool = False
+
+
+def certain_text(prompt: Prompt) -> str:
+    """Text that the prompt will hold, whatever a chat template makes of it."""
+    if isinstance(prompt, Chat):
+        request = prompt.request
+        return "\n".join(_contents([request.get("system"), request["messages"]]))
+    return prompt.text if isinstance(prompt, Text) else ""
+
+
+def _contents(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        # Templates drop the reasoning of earlier turns.
+        yield value.rpartition("</think>")[2]
+    elif isinstance(value, list):
+        for item in value:
+            yield from _contents(item)
+    elif isinstance(value, dict):
+        yield from _contents(value.get("content") or value.get("text"))
