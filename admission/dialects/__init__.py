@@ -1,0 +1,1 @@
+"""One module per wire API, and the route table that names them."""
