@@ -1,0 +1,1 @@
+"""The HTTP front: read a request, have it judged, relay it."""

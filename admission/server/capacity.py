@@ -1,0 +1,53 @@
+"""How many requests and bytes are held. There is no queue: what does not fit is refused at once."""
+
+from admission.errors import Code, Refusal
+
+
+class Capacity:
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self.max_requests = max_requests
+        self.max_bytes = max_bytes
+        self.requests = 0
+        self.bytes = 0
+
+
+class Seat:
+    """One request's share of the capacity, given back on leaving the `with` block."""
+
+    __slots__ = ("_bytes", "_capacity")
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._bytes = 0
+
+    def __enter__(self) -> "Seat":
+        capacity = self._capacity
+        if capacity.requests >= capacity.max_requests:
+            message = (
+                f"The proxy has {capacity.max_requests} requests in progress (--max-inflight)."
+            )
+            raise Refusal(Code.OVERLOADED, message)
+        capacity.requests += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._capacity.requests -= 1
+        self.release(self._bytes)
+
+    def check_room(self, size: int) -> None:
+        capacity = self._capacity
+        if capacity.bytes + size > capacity.max_bytes:
+            raise Refusal(
+                Code.OVERLOADED,
+                f"The request bodies held would pass {capacity.max_bytes} bytes "
+                "(--max-buffered-bytes).",
+            )
+
+    def hold(self, size: int) -> None:
+        self.check_room(size)
+        self._bytes += size
+        self._capacity.bytes += size
+
+    def release(self, size: int) -> None:
+        self._bytes -= size
+        self._capacity.bytes -= size

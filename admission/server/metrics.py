@@ -1,0 +1,65 @@
+"""Prometheus metrics. Every label takes its values from a fixed set, never from a request."""
+
+from collections.abc import Callable
+from functools import cache
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from admission.dialects.routes import DECISION_ROUTES, VLLM_ROUTES
+
+_TOKEN_BUCKETS = (64, 256, 1024, 4096, 8192, 16384, 32000, 65536, 131072)
+_COUNT_BUCKETS = (0.0005, 0.002, 0.01, 0.05, 0.1, 0.25, 1, 5)
+_UPSTREAM_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        self.requests = self._counter(
+            "requests", "Requests, by what became of them.", "route", "verdict", "code"
+        )
+        self.output_limits = self._counter(
+            "output_limits", "Output limits that the proxy set.", "route", "action"
+        )
+        self.mismatches = self._counter(
+            "count_mismatches", "Replies billed otherwise than counted.", "route"
+        )
+        self.uncounted_posts = self._counter(
+            "uncounted_posts", "POSTs forwarded with no count.", "route"
+        )
+        self.prompt_tokens = self._histogram(
+            "prompt_tokens", "The longest prompt of each counted request.", _TOKEN_BUCKETS
+        )
+        self.count_seconds = self._histogram(
+            "count_seconds", "Time to parse, count and judge.", _COUNT_BUCKETS
+        )
+        self.upstream_seconds = self._histogram(
+            "upstream_seconds", "Time from forwarding to the reply's end.", _UPSTREAM_BUCKETS
+        )
+        # An alert on an increase misses a series that first appears at 1.
+        for route in (*DECISION_ROUTES, *VLLM_ROUTES):
+            self.mismatches(route.name)
+
+    def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
+        Gauge(f"admission_{name}", text, registry=self.registry).set_function(read)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Callable[..., Counter]:
+        return cache(Counter(f"admission_{name}", text, labels, registry=self.registry).labels)
+
+    def _histogram(
+        self, name: str, text: str, buckets: tuple[float, ...]
+    ) -> Callable[[str], Histogram]:
+        made = Histogram(
+            f"admission_{name}", text, ["route"], buckets=buckets, registry=self.registry
+        )
+        return cache(made.labels)
