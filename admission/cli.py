@@ -93,7 +93,11 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     else:
         add("--config", metavar="FILE", help="a TOML file of settings")
         _add_settings(parser)
-    return command, vars(parser.parse_args(argv if command == "serve" else argv[1:]))
+    options, unknown = parser.parse_known_args(argv if command == "serve" else argv[1:])
+    if unknown:
+        # Only the first word: what follows a mistyped --api-key is a key.
+        parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
+    return command, vars(options)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:

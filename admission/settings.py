@@ -74,7 +74,9 @@ Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Status = Annotated[Literal[400, 422], BeforeValidator(lambda given: int(str(given)))]
+Status = Annotated[
+    Literal[400, 422], BeforeValidator(lambda given: {"400": 400, "422": 422}.get(str(given)))
+]
 
 
 def _setting(default: Any, metavar: str, text: str, **checks: Any) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from admission.client import Answer, Client
 from admission.counting.prompts import Caller, Chat, Text
@@ -49,7 +49,7 @@ class RemoteTokenizer:
             request = prompt.request
         reply = await self._ask("/tokenize", request, caller)
         tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
-        if not isinstance(tokens, list) or reply.get("count", len(tokens)) != len(tokens):
+        if not _are_ids(tokens) or reply.get("count", len(tokens)) != len(tokens):
             raise self._failed("/tokenize", "answered with no list of tokens")
         if isinstance(model_len, int) and model_len > 0:
             self.model_len = model_len
@@ -115,6 +115,10 @@ class RemoteTokenizer:
         return Refusal(
             Code.COUNT_FAILED, f"could not count the prompt: {self._origin}{route} {how}"
         )
+
+
+def _are_ids(value: object) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
 async def _map_bounded(

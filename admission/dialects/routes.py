@@ -45,12 +45,14 @@ class DecisionRoute(Route):
 @dataclass(frozen=True, kw_only=True)
 class UnguardedRoute(Route):
     name: str = "unguarded"
+    hint: str = ""
 
     def refusal(self, path: str) -> Refusal:
         return Refusal(
             Code.ROUTE_NOT_GUARDED,
             "The proxy does not count what is sent to this route, so the server could trim it "
-            f"unseen. To forward it all the same, start the proxy with --pass {path[:200]}",
+            f"unseen. {self.hint}To forward it all the same, start the proxy with "
+            f"--pass {path[:200]}",
         )
 
 
@@ -124,7 +126,8 @@ class Router:
         # vLLM has decision routes of its own.
         decision = decision or next((r for r in DECISION_ROUTES if path.endswith(r.name)), None)
         if decision:
-            return UnguardedRoute(envelope=decision.envelope, target=Target.UPSTREAM)
+            hint = "" if self._has_shim else "Decisions are counted with --shim. "
+            return UnguardedRoute(envelope=decision.envelope, target=Target.UPSTREAM, hint=hint)
         if path.endswith(_UNGUARDED):
             return UnguardedRoute()
         route = _uncounted_post(path)

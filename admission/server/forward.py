@@ -25,6 +25,7 @@ from admission.monitor import Monitor
 from admission.policy.limits import Count
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import Exchange
+from admission.server.headers import writable
 from admission.server.metrics import Metrics
 from admission.server.relay import Relay
 from admission.server.usage import UsageScanner
@@ -60,7 +61,9 @@ class Forwarder:
         except Refusal as refusal:
             exchange.verdict = Verdict(refusal=refusal.with_traceback(None))
             return None
-        shown = {name: headers[name] for name in self._shown_to_counter if name in headers}
+        shown = {
+            name: writable(headers[name]) for name in self._shown_to_counter if name in headers
+        }
         caller = Caller(None, shown, self._clients_hold_key)
         exchange.verdict = verdict = await gate.judge(
             route, raw, headers.get("Content-Type", ""), caller

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 from aiohttp import HttpVersion11, web
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 from yarl import URL
 
 from admission.client import Client, connection_failure
@@ -16,21 +16,10 @@ from admission.errors import Refusal
 from admission.server import body
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import SERVER_NAME, Exchange
+from admission.server.headers import end_to_end, writable
 
-# RFC 9110, section 7.6.1, and the two that address a proxy.
-_HOP_BY_HOP = (
-    "Connection",
-    "Keep-Alive",
-    "Proxy-Connection",
-    "TE",
-    "Trailer",
-    "Transfer-Encoding",
-    "Upgrade",
-    "Proxy-Authenticate",
-    "Proxy-Authorization",
-)
 # The body goes on whole and decompressed, and to another host.
-_RESTATED = ("Host", "Content-Length", "Content-Encoding", "Expect")
+_RESTATED = ("host", "content-length", "content-encoding", "expect")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 
 
@@ -51,7 +40,7 @@ class Relay:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving the block early closes the connection, which is what stops a generation."""
         request = exchange.request
-        headers = _end_to_end(request.headers, _RESTATED)
+        headers = end_to_end(request.headers, _RESTATED)
         if self._swaps_key:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
@@ -83,8 +72,10 @@ class Relay:
         self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
     ) -> web.Response:
         """Answer with a reply that was read whole and decompressed, and perhaps added to."""
-        headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
-        return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=payload)
+        headers = _reply_headers(exchange, reply, ("content-length", "content-encoding"))
+        return web.Response(
+            status=reply.status, reason=_reason(reply), headers=headers, body=payload
+        )
 
     async def stream(
         self, exchange: Exchange, reply: aiohttp.ClientResponse, watch: Callable[[bytes], None]
@@ -95,10 +86,13 @@ class Relay:
             whole = await self.read(reply)
             watch(whole)
             return web.Response(
-                status=reply.status, reason=reply.reason, headers=headers, body=whole
+                status=reply.status, reason=_reason(reply), headers=headers, body=whole
             )
-        response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
+        response = web.StreamResponse(status=reply.status, reason=_reason(reply), headers=headers)
         exchange.status = reply.status
+        old_client = exchange.request.version < HttpVersion11
+        if old_client:
+            response.force_close()  # it has no chunks, so the close marks the end
         try:
             await response.prepare(exchange.request)
             while piece := await self._next_piece(reply):
@@ -107,7 +101,7 @@ class Relay:
                 watch(piece)
         except Refusal as failure:
             exchange.refusal = failure.with_traceback(None)
-            _cut(exchange.request, reset=exchange.request.version < HttpVersion11)
+            _cut(exchange.request, reset=old_client)
         except (ConnectionError, TimeoutError):
             exchange.client_left = True
             _cut(exchange.request, reset=True)
@@ -123,18 +117,10 @@ class Relay:
             raise connection_failure(str(reply.url.origin()), error, self._client.timeout) from None
 
 
-def _end_to_end(headers: CIMultiDictProxy[str], also_drop: tuple[str, ...]) -> CIMultiDict[str]:
-    kept = CIMultiDict(headers)
-    named = [name.strip() for line in headers.getall("Connection", ()) for name in line.split(",")]
-    for name in (*_HOP_BY_HOP, *named, *also_drop):
-        kept.popall(name, None)
-    return kept
-
-
 def _reply_headers(
     exchange: Exchange, reply: aiohttp.ClientResponse, also_drop: tuple[str, ...] = ()
 ) -> CIMultiDict[str]:
-    headers = _end_to_end(reply.headers, also_drop)
+    headers = end_to_end(reply.headers, also_drop)
     headers.setdefault("Server", SERVER_NAME)
     headers.update(exchange.headers())
     if location := headers.get("Location"):
@@ -143,6 +129,10 @@ def _reply_headers(
         if location.startswith(own):
             headers["Location"] = "/" + location.removeprefix(own).lstrip("/")
     return headers
+
+
+def _reason(reply: aiohttp.ClientResponse) -> str:
+    return writable(reply.reason or "")
 
 
 def _cut(request: web.BaseRequest, *, reset: bool) -> None:

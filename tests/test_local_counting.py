@@ -1,0 +1,176 @@
+"""--tokenizer, with /tokenize as the authority and with no /tokenize at all."""
+
+import json
+
+import pytest
+
+from admission.commands.simulator import MODEL
+from tests.support.proxy import eventually
+from tests.support.requests import (
+    CHAT,
+    COMPLETIONS,
+    RECORDED,
+    STATES,
+    SYSTEM_ONE,
+    chat,
+    completion,
+    decision,
+)
+from tests.support.servers import tokenizer, words
+
+LOCAL = ("--tokenizer", MODEL)
+OPENAI_CHAT = f"/openai{CHAT}"
+
+
+@pytest.fixture(scope="module")
+def proxy(shared, shared_vllm):
+    return shared.proxy(shared.shim(shared_vllm), *LOCAL)
+
+
+def local_state(proxy):
+    return proxy.get("/admission/limits").json["counting"]["local"]
+
+
+def calls_to_count(proxy, vllm, path, body):
+    vllm.seen.clear()
+    assert proxy.post(f"/admission/check{path}", body).json["admit"]
+    return len(vllm.received("/tokenize"))
+
+
+@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["name"])
+def test_local_counts_are_what_the_real_vllm_billed(proxy, case):
+    assert proxy.post(case["path"], case["body"]).total == case["prompt_tokens"]
+    assert local_state(proxy)["in_use"]
+
+
+@pytest.mark.parametrize("state", STATES.values(), ids=STATES)
+def test_decisions_are_counted_without_asking_vllm(proxy, vllm, state):
+    assert calls_to_count(proxy, vllm, SYSTEM_ONE, decision(state, 3)) == 0
+    reply = proxy.post(SYSTEM_ONE, decision(state, 3))
+    assert reply.total == reply.json["usage"]["input_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "calls"),
+    [
+        (CHAT, chat(words(5000)), 0),
+        (COMPLETIONS, completion(["a", "\x04"]), 0),
+        ("/v1/embeddings", {"input": "Hi"}, 0),
+        (CHAT, chat(reasoning_effort="low"), 1),
+        (CHAT, chat(chat_template_kwargs={"persona": "clerk"}), 1),
+        (CHAT, chat(chat_template="{{ 1 }}"), 1),
+        (CHAT, chat(add_generation_prompt="yes"), 1),
+        (CHAT, chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), 1),
+    ],
+)
+def test_what_cannot_be_rendered_exactly_still_goes_to_tokenize(proxy, vllm, path, body, calls):
+    assert calls_to_count(proxy, vllm, path, body) == calls
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, SYSTEM_ONE])
+def test_a_lone_surrogate_is_the_clients_mistake(proxy, path):
+    assert (
+        proxy.post(path, chat("\ud800", prompt="\ud800") | decision("\ud800")).code
+        == "invalid_request"
+    )
+
+
+def test_another_models_tokenizer_is_never_used(start, vllm):
+    proxy = start.proxy(vllm, "--tokenizer", "ibm-granite/granite-3.3-2b-instruct")
+    assert proxy.post(CHAT, chat()).total == 31
+    assert not local_state(proxy)["in_use"]
+    assert proxy.metric("admission_local_tokenizer_disagreed") == 1
+    assert eventually(lambda: proxy.events("local_tokenizer_off"))
+
+
+def test_another_chat_template_leaves_text_local_and_chat_to_vllm(start, vllm, tmp_path):
+    tokenizer(MODEL).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    proxy = start.proxy(vllm, "--tokenizer", tmp_path)
+    assert calls_to_count(proxy, vllm, COMPLETIONS, completion()) == 0
+    assert calls_to_count(proxy, vllm, CHAT, chat()) == 1
+    assert local_state(proxy)["used_for"] == ["special_tokens", "text"]
+
+
+def test_a_bill_that_disagrees_ends_local_counting(start, vllm):
+    proxy = start.proxy(vllm, *LOCAL)
+    vllm.answer(CHAT, {"usage": {"prompt_tokens": 33}})
+    assert proxy.post(CHAT, chat()).status == 200
+    assert "31 tokens where the server billed 33" in eventually(
+        lambda: local_state(proxy)["disagreement"]
+    )
+    assert proxy.events("local_tokenizer_off")
+    assert proxy.metric("admission_local_tokenizer_disagreed") == 1
+    assert calls_to_count(proxy, vllm, COMPLETIONS, completion()) == 1
+
+
+def test_a_sound_answer_is_not_lost_to_a_wrong_local_count(start, vllm, tmp_path):
+    tokenizer(MODEL).save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "tokenizer.json").read_bytes())
+    saved["added_tokens"].append(saved["added_tokens"][0] | {"id": 49152, "content": "zyxwv"})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    proxy = start.proxy(start.shim(vllm), "--tokenizer", tmp_path)
+    assert local_state(proxy)["in_use"]
+    reply = proxy.post(SYSTEM_ONE, decision("zyxwv"))
+    assert (
+        reply.total
+        == reply.json["usage"]["input_tokens"]
+        == reply.json["_admission"]["shim_accounted_total"]
+    )
+    assert not local_state(proxy)["in_use"]
+
+
+@pytest.fixture
+def kserve(start):
+    """What KServe 0.21 answers on the routes that the proxy reads; tests/real runs the package."""
+    server = start.vllm()
+    for path in "/health", "/tokenize", "/v1/messages/count_tokens":
+        server.answer(path, {"detail": "Not Found"}, 404)
+    server.answer("/v2/health/ready", {"ready": True})
+    server.answer("/v1/models", {"models": ["smol"]})
+    server.answer("/v2/models/smol/ready", {"name": "smol", "ready": True})
+    server.answer(OPENAI_CHAT, {"usage": {"prompt_tokens": 32}})
+    return server
+
+
+def test_kserve_needs_a_tokenizer_a_length_and_a_ready_model(start, kserve):
+    assert start.proxy(kserve, ready=False).wait_not_ready("pass --tokenizer")
+    assert start.proxy(kserve, *LOCAL, ready=False).wait_not_ready("pass --max-model-len")
+    proxy = start.proxy(kserve, *LOCAL, "--max-model-len", 100)
+    kserve.answer("/v2/models/smol/ready", {"error": "not ready"}, 503)
+    assert proxy.wait_not_ready("'smol' is not ready")
+
+
+def test_an_unconfirmed_count_is_marked_and_given_a_margin(start, kserve):
+    proxy = start.proxy(kserve, *LOCAL, "--max-model-len", 100, "--default-max-tokens", 500)
+    reply = proxy.post(OPENAI_CHAT, chat())
+    assert (reply.total, reply.headers["X-Admission-Exact"]) == (31, "false")
+    assert reply.headers["X-Admission-Max-Tokens"] == str(100 - 31 - 8)
+
+    def admits(path, body):
+        return proxy.post(f"/admission/check/openai{path}", body).json["admit"]
+
+    assert [admits(COMPLETIONS, completion(words(size))) for size in (91, 92)] == [True, False]
+    assert [admits("/v1/embeddings", {"input": words(size)}) for size in (92, 93)] == [True, False]
+    assert admits(COMPLETIONS, completion([1] * 99))
+    assert proxy.post(OPENAI_CHAT, chat([{"type": "image_url"}])).code == "uncountable"
+    assert proxy.metric("admission_count_mismatches_total") == 0
+
+
+def test_kserve_gets_max_tokens_beside_the_field_that_it_drops(start, kserve):
+    proxy = start.proxy(kserve, *LOCAL, "--max-model-len", 100)
+    assert (
+        proxy.post(OPENAI_CHAT, chat(max_completion_tokens=40)).headers["X-Admission-Max-Tokens"]
+        == "40"
+    )
+    assert kserve.received(OPENAI_CHAT)[0].json == chat(max_completion_tokens=40, max_tokens=40)
+
+
+def test_with_no_tokenize_a_bill_past_the_margin_closes_the_proxy(start, kserve):
+    proxy = start.proxy(kserve, *LOCAL, "--max-model-len", 100)
+    kserve.answer(OPENAI_CHAT, {"usage": {"prompt_tokens": 31 + 9}})
+    # A request in a form that is only estimated proves nothing about the tokenizer.
+    proxy.post(OPENAI_CHAT, chat(reasoning_effort="low"))
+    assert proxy.post(OPENAI_CHAT, chat()).status == 200
+    proxy.wait_not_ready("--tokenizer does not match")
+    assert proxy.post(OPENAI_CHAT, chat()).outcome == (503, "not_ready")
