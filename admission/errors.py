@@ -46,7 +46,7 @@ _FIXED_STATUS = {
 
 
 class Excess(NamedTuple):
-    """How far over a limit a request is, and the same in words."""
+    """How far over a limit a request is (0 if that is unknown), and the same in words."""
 
     tokens: int
     detail: str
@@ -115,7 +115,7 @@ def overflow_message(limit: int, detail: str) -> str:
     """
     return (
         f"This model's maximum context length is {limit} tokens, and the prompt is too long: "
-        f"{detail}, so it exceeds the context window. Nothing was trimmed. "
+        f"{detail}, so it exceeds the context window. "
         "Please reduce the length of the input."
     )
 
@@ -126,5 +126,5 @@ def overflow(limit: int, over: int, detail: str, param: str | None) -> Refusal:
         overflow_message(limit, detail),
         param=param,
         limit=limit,
-        excess=Excess(over, detail) if over > 0 else None,
+        excess=Excess(over, detail),
     )

@@ -46,7 +46,7 @@ class Verdict:
             "exact": count.exact if count else None,
             "code": refusal.code if refusal else None,
             "limit": refusal.limit if refusal else None,
-            "over": refusal.excess.tokens if refusal and refusal.excess else None,
+            "over": (refusal.excess.tokens or None) if refusal and refusal.excess else None,
             "message": refusal.message if refusal else None,
         }
 
@@ -133,9 +133,11 @@ class Gate:
         except Refusal as refusal:
             raise _in_the_shims_terms(refusal, shim) from None
         verdict.count = count
+        if not count.at_least and count.longest <= self.limits.cap:
+            # First, since a client that shortens to the model's length would be refused again.
+            await check_not_cut(decision, count, shim, self.counter.encoder(caller))
         check_length(count, self.limits, generates=True, param="input")
         check_total(count, self.limits, "questions")
-        await check_not_cut(decision, count, shim, self.counter.encoder(caller))
 
     @property
     def _counting_cap(self) -> int:

@@ -123,7 +123,8 @@ def test_the_cap_and_the_total_pass_exactly_at_their_value(start, proxy, shim):
 
 
 def test_the_shims_limit_is_named_when_it_is_the_one_that_trips(proxy):
-    assert proxy.post(SYSTEM_ONE, decision(words(301))).json["cap"] == 300
+    for size in 301, 9000:
+        assert proxy.post(SYSTEM_ONE, decision(words(size))).json["cap"] == 300
 
 
 def test_the_record_is_tokenized_once_however_many_questions(start, vllm):

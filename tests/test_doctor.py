@@ -41,8 +41,8 @@ def test_a_config_that_differs(start, vllm):
 
 
 def test_a_cap_above_what_the_shim_or_the_model_takes(start, vllm):
-    assert "the shim takes; pass --cap 300" in faults(*start.shim(vllm).flags, "--cap", 301)
-    assert "the model takes; pass --cap 8192" in faults("--upstream", vllm.url, "--cap", 8193)
+    assert "pass --cap 300" in faults(*start.shim(vllm).flags, "--cap", 301)
+    assert "pass --cap 8192" in faults("--upstream", vllm.url, "--cap", 8193)
 
 
 def test_shapes_that_disagree_with_the_model_length(vllm):

@@ -25,6 +25,12 @@ def change_replies(shim, change):
     shim.shim.decide = lambda body: change(decide(body))
 
 
+def multipart(request):
+    parts = [json.dumps(request).encode(), b"\x89PNG" * 200]
+    body = b"".join(b"--b\r\nX: y\r\n\r\n" + part + b"\r\n" for part in parts) + b"--b--\r\n"
+    return body, {"Content-Type": "multipart/form-data; boundary=b"}
+
+
 def bill_more(reply):
     return {**reply, "usage": {"input_tokens": reply["usage"]["input_tokens"] + 5}}
 
@@ -51,11 +57,24 @@ def test_a_linked_image_is_charged_at_the_bound_and_not_fetched(seeing):
 
 
 def test_multipart_is_parsed_by_the_shims_parser(seeing):
-    parts = [json.dumps(decision()).encode(), b"\x89PNG" * 200]
-    body = b"".join(b"--b\r\nX: y\r\n\r\n" + part + b"\r\n" for part in parts) + b"--b--\r\n"
-    reply = seeing.post(SYSTEM_ONE, body, {"Content-Type": "multipart/form-data; boundary=b"})
+    reply = seeing.post(SYSTEM_ONE, *multipart(decision()))
     assert reply.total == reply.json["usage"]["input_tokens"]
     assert reply.total > seeing.post(SYSTEM_ONE, decision()).total + 60
+
+
+def test_assets_are_refused_only_where_the_shim_would_bind_or_lose_them(start, vllm):
+    older, latest = (start.proxy(start.shim(vllm, one)) for one in (images_shim, latest_shim))
+    assert older.post(SYSTEM_ONE, *multipart(decision(assets={"a": "part"}))).status == 200
+    assert older.post(SYSTEM_ONE, decision(assets={})).status == 200
+    assert older.post(SYSTEM_ONE, decision(assets={"a": IMAGE})).code == "uncountable"
+    assert latest.post(SYSTEM_ONE, decision(assets={})).code == "uncountable"
+
+
+def test_a_refusal_whose_numbers_seem_to_fit_says_why(start):
+    proxy = start.proxy(start.shim(start.vllm(700), latest_shim))
+    error = proxy.post(SYSTEM_ONE, decision(words(560), images=[IMAGE[:40]])).json["error"]
+    assert "684-token seat limit; refused, not trimmed (" in error
+    assert "102 of them set aside for images" in error
 
 
 def test_too_many_images_are_refused_by_number(seeing):

@@ -100,7 +100,10 @@ def _cap(setup: Setup, gate: Gate) -> Iterator[Finding]:
         return
     # Nothing is cut either way. But a cap that was chosen and is not the real limit misleads.
     chosen = setup.settings.source_of("cap") != "default"
-    text = f"{cap} is above the {takes[who]} tokens that {who} takes; pass --cap {takes[who]}"
+    text = (
+        f"{cap} is above the {takes[who]} tokens that {who} takes, so that limit refuses first; "
+        f"raise it, or pass --cap {takes[who]}"
+    )
     yield Finding("FAIL" if chosen else "note", "cap", text)
 
 

@@ -106,7 +106,7 @@ def _describe(judged: Judged) -> str:
     assert refusal
     named = "" if judged.custom_id is None else f" ({str(judged.custom_id)[:80]})"
     said = refusal.message
-    if refusal.excess:
+    if refusal.excess and refusal.excess.tokens > 0:
         at_least = "at least " if count and count.at_least else ""
         said = f"{at_least}{refusal.excess.tokens} over: {refusal.excess.detail}"
     return f"line {judged.line}{named}: {refusal.code}: {said}"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from admission.counting.prompts import Chat
 from admission.jsonbody import JsonObject
 
 
@@ -54,11 +55,17 @@ _PROBED_MESSAGE_KEYS = {
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
-def prepare(request: JsonObject) -> Conversation:
+def prepare(chat: Chat) -> Conversation:
+    if chat.route != "/tokenize":
+        raise Unsupported("only vLLM can render the Messages API")
     try:
-        return _prepare(request)
+        conversation = _prepare(chat.request)
     except (AttributeError, KeyError, TypeError):
         raise Unsupported("the messages or tools are not in a form that is known here") from None
+    if chat.names_first:
+        for call in (call for one in conversation.messages for call in one.get("tool_calls", ())):
+            call["function"] = dict(reversed(call["function"].items()))
+    return conversation
 
 
 def _prepare(request: JsonObject) -> Conversation:

@@ -134,9 +134,7 @@ class Counter:
 def _prepare(prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:
     if isinstance(prompt, Text):
         return prompt, {Feature.SPECIAL_TOKENS if prompt.add_special_tokens else Feature.TEXT}
-    if prompt.route != "/tokenize":
-        raise Unsupported("only vLLM can render the Messages API")
-    conversation = prepare(prompt.request)
+    conversation = prepare(prompt)
     return conversation, conversation.features
 
 

@@ -27,6 +27,8 @@ class Chat:
 
     request: JsonObject
     route: Literal["/tokenize", "/v1/messages/count_tokens"] = "/tokenize"
+    # Its past tool calls reach the template with `name` ahead of `arguments`; see callorder.py.
+    names_first: bool = False
 
 
 Prompt = Text | TokenIds | Chat

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeGuard, TypeVar
 
 from admission.client import Answer, Client
+from admission.counting.callorder import PROBE, put_names_first
 from admission.counting.prompts import Caller, Chat, Text
 from admission.errors import Code, Refusal, not_ready, uncountable
 from admission.jsonbody import JsonObject, utf8
@@ -33,6 +34,7 @@ class RemoteTokenizer:
         self._origin = origin
         # From the latest reply, so it shows a restart before the next poll does.
         self.model_len: int | None = None
+        self._template_prints_calls: bool | None = None
 
     async def check(self) -> None:
         """Raise unless a count can be had now: `not_ready` only if there is no such route."""
@@ -62,12 +64,45 @@ class RemoteTokenizer:
         return await _map_bounded(lambda prompt: self._length(prompt, caller), prompts)
 
     async def _length(self, prompt: Text | Chat, caller: Caller) -> int:
-        if isinstance(prompt, Text) or prompt.route == "/tokenize":
-            return len(await self.ids(prompt, caller))
-        length = (await self._ask(prompt.route, prompt.request, caller)).get("input_tokens")
+        if isinstance(prompt, Chat) and prompt.route != "/tokenize":
+            return await self._messages_length(prompt, caller)
+        ids = await self.ids(prompt, caller)
+        if isinstance(prompt, Chat) and prompt.names_first and await self._prints_calls(caller):
+            text = await self._text(ids, caller)
+            texts = [Text(one, add_special_tokens=False) for one in (put_names_first(text), text)]
+            reordered, as_rendered = await self.lengths(texts, caller)
+            return len(ids) + reordered - as_rendered
+        return len(ids)
+
+    async def _messages_length(self, prompt: Chat, caller: Caller) -> int:
+        try:
+            length = (await self._ask(prompt.route, prompt.request, caller)).get("input_tokens")
+        except Refusal as refusal:
+            if refusal.code is not Code.UNCOUNTABLE:
+                raise
+            # `vllm launch render`, which lets `check` run with no GPU, has only this route. It
+            # wants an output limit, above any thinking budget.
+            request = {**prompt.request, "max_tokens": self.model_len}
+            ids = (await self._ask("/v1/messages/render", request, caller)).get("token_ids")
+            length = len(ids) if _are_ids(ids) else None
         if not isinstance(length, int) or length < 0:
             raise self._failed(prompt.route, "answered with no count")
         return length
+
+    async def _prints_calls(self, caller: Caller) -> bool:
+        if self._template_prints_calls is None:
+            try:
+                text = await self._text(await self.ids(PROBE, caller), caller)
+            except Refusal:
+                return True  # unknown, and the longer way is right for any template
+            self._template_prints_calls = put_names_first(text) != text
+        return self._template_prints_calls
+
+    async def _text(self, ids: list[int], caller: Caller) -> str:
+        text = (await self._ask("/detokenize", {"tokens": ids}, caller)).get("prompt")
+        if not isinstance(text, str):
+            raise self._failed("/detokenize", "answered with no text")
+        return text
 
     async def _ask(self, route: str, request: JsonObject, caller: Caller) -> JsonObject:
         named = request if caller.model is None else {"model": caller.model, **request}

@@ -9,7 +9,14 @@ from admission.vendor.shim import Decision, Shim
 
 
 def read_system_one(raw: bytes, content_type: str, shim: Shim) -> Decision:
-    return _decision(_parse(raw, content_type, shim), shim)
+    body = _parse(raw, content_type, shim)
+    if shim.file.has("bind_assets"):
+        if "assets" in body or "_parts" in body:
+            raise uncountable("assets", "the shim binds them later; send images in `images`")
+    # An older shim takes a multipart request's files for images, and has no other use for the map.
+    elif body.get("assets") and not _is_multipart(content_type):
+        raise uncountable("assets", "this release of the shim would leave them out")
+    return _decision(body, shim)
 
 
 def read_openai(raw: bytes, content_type: str, shim: Shim) -> Decision:
@@ -19,8 +26,12 @@ def read_openai(raw: bytes, content_type: str, shim: Shim) -> Decision:
     return _decision(shim.from_openai(body), shim)
 
 
+def _is_multipart(content_type: str) -> bool:
+    return content_type.lower().startswith("multipart/form-data")
+
+
 def _parse(raw: bytes, content_type: str, shim: Shim) -> JsonObject:
-    if not content_type.lower().startswith("multipart/form-data"):
+    if not _is_multipart(content_type):
         return parse_object(raw)
     if not shim.health.images:
         raise invalid("This shim reads no images, and so no multipart requests. Send JSON.")
@@ -41,6 +52,4 @@ def _decision(body: JsonObject, shim: Shim) -> Decision:
         raise invalid("Each entry of `questions` must be an object.", "questions")
     if any(question.get("type") == "box" for question in questions.values()):
         raise uncountable("questions", "a box question runs prompts made from its own answers")
-    if "assets" in body or "_parts" in body:
-        raise uncountable("assets", "the shim binds them later; send images in `images`")
     return shim.decision(body)

@@ -38,9 +38,15 @@ def system_one(refusal: Refusal, status: int, count: Count | None) -> JsonObject
     if refusal.code is not Code.CONTEXT_LENGTH_EXCEEDED or count is None:
         detail = {"error_type": refusal.code.value, "message": refusal.message}
         return {"error": f"admission: {refusal.message}", "detail": detail}
+    line = (
+        f"admission: {count.longest} max-prompt / {count.total} total tokens "
+        f"against the {refusal.limit}-token seat limit; refused, not trimmed"
+    )
+    # The shim measures in its own way, so these numbers alone may seem to fit.
+    if refusal.excess and count.longest <= (refusal.limit or 0) and refusal.param != "questions":
+        line += f" ({refusal.excess.detail})"
     return {
-        "error": f"admission: {count.longest} max-prompt / {count.total} total tokens "
-        f"against the {refusal.limit}-token seat limit; refused, not trimmed",
+        "error": line,
         **system_one_counts(count),
         "cap": refusal.limit,
         # TypeSafe's clients match this name.

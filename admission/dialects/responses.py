@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from admission.dialects.chat import chat_prompt
@@ -46,6 +47,8 @@ def read(body: JsonObject) -> Job:
         )
     except (AttributeError, KeyError, TypeError):
         raise invalid("`input`, `tools` or `reasoning` is not in the Responses form.") from None
+    if any("tool_calls" in message for message in prompt.request["messages"]):
+        prompt = replace(prompt, names_first=True)
     # A null means "auto" to vLLM.
     may_cut = body.get("truncation", "disabled") != "disabled"
     return Job(

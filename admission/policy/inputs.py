@@ -40,8 +40,10 @@ def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
 def check_length(count: Count, limits: Limits, *, generates: bool, param: str | None) -> None:
     allowed = ceiling(limits, generates=generates, margin=count.margin)
     if count.at_least or count.longest > allowed.longest_prompt:
-        size = f"at least {count.longest}" if count.at_least else count.longest
-        detail = f"it has {size} tokens where {allowed.longest_prompt} fit ({allowed.name})"
+        verb = "has at least" if count.at_least else "has" if count.exact else "is put at"
+        detail = (
+            f"it {verb} {count.longest} tokens where {allowed.longest_prompt} fit ({allowed.name})"
+        )
         raise overflow(allowed.limit, count.longest - allowed.longest_prompt, detail, param)
 
 

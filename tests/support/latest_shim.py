@@ -24,6 +24,10 @@ def extract_images(body):
     return state, [url if url.startswith("data:") else fetch_image_url(url) for url in urls]
 
 
+def bind_assets(body):
+    """Only its presence matters: it tells the proxy that this release reads `assets`."""
+
+
 def openai_request(body, served):
     if body.get("model") != served:
         raise BadRequest("that model is not served")

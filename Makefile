@@ -1,0 +1,53 @@
+# Each target sets up what it needs, in .venv* folders here. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test lint test-vllm test-kserve test-deploy bench soak
+
+demo: .venv/run
+	@$(BIN)/admission-proxy demo
+
+test: .venv/dev
+	$(PYTEST)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
+test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
+	$(PYTEST) tests/real/test_render.py tests/real/test_frameworks.py
+
+# Against the kserve package, which brings an older vLLM. 9 GB.
+test-kserve: .venv/dev .venv-kserve/ready
+	$(PYTEST) tests/real/test_kserve.py
+
+# Needs systemd-analyze, hadolint and promtool on PATH.
+test-deploy: .venv/dev
+	$(PYTEST) tests/tools
+
+# Needs nginx and wrk on PATH.
+bench: .venv/dev .venv-vllm/ready
+	$(BIN)/python -m bench.speed
+
+soak: .venv/dev
+	$(BIN)/python -m bench.soak
+
+.venv/run: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/dev: .venv/run
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-vllm/ready: PACKAGES = vllm==0.35.0
+.venv-kserve/ready: PACKAGES = 'kserve[llm]==0.21.0'
+.venv-clients/ready: PACKAGES = litellm==1.114.2 langchain-openai==1.8.11
+.venv-%/ready: | .venv/dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES)
+	touch $@

@@ -1,0 +1,131 @@
+"""The proxy's counts against the prompts that vLLM 0.35 really builds (`make test-vllm`)."""
+
+import shutil
+
+import pytest
+from hypothesis import assume, given, settings
+
+from admission.commands.simulator import MODEL
+from admission.counting.conversation import Feature
+from admission.counting.local import load_pretrained
+from admission.dialects.routes import VLLM_ROUTES
+from tests.support import conversations
+from tests.support.arbitrary import damaged_requests
+from tests.support.real import render_server
+from tests.support.requests import CHAT, COMPLETIONS, DATA, RECORDED, chat, completion
+
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+
+
+@pytest.fixture(scope="module", params=["probe template", "start token"])
+def rendering(request, tmp_path_factory):
+    """A vLLM whose template prints all that it is given, and the same tokenizer in a folder."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer = load_pretrained(MODEL)
+    tokenizer.add_bos_token = request.param == "start token"
+    tokenizer.save_pretrained(folder)
+    shutil.copy(DATA / "probe-template.jinja", folder / "chat_template.jinja")
+    with render_server("--tokenizer", folder) as server:
+        assert (
+            server.post("/tokenize", {"prompt": "a"}).json["count"] == 1 + tokenizer.add_bos_token
+        )
+        server.tokenizer = folder
+        yield server
+
+
+@pytest.fixture(scope="module")
+def proxies(shared, rendering):
+    return shared.proxy(rendering), shared.proxy(rendering, "--tokenizer", rendering.tokenizer)
+
+
+def verdict(proxy, path, body):
+    reply = proxy.post(f"/admission/check{path}", body)
+    assert reply.status == 200, reply.body
+    return reply.json
+
+
+def rendered_length(server, path, body):
+    reply = server.post(f"{path}/render", body)
+    if reply.status != 200:
+        return None
+    prompts = reply.json if isinstance(reply.json, list) else [reply.json]
+    return sum(len(prompt["token_ids"]) for prompt in prompts)
+
+
+def test_every_local_feature_agrees_with_vllm(proxies):
+    local = proxies[1].get("/admission/limits").json["counting"]["local"]
+    assert set(local["used_for"]) == set(Feature) - {Feature.OTHER}
+
+
+@pytest.mark.parametrize(
+    ("path", "bodies"),
+    [
+        (CHAT, conversations.chats),
+        (RESPONSES, conversations.responses),
+        (MESSAGES, conversations.messages),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_generated_conversations_count_as_they_render(rendering, proxies, path, bodies):
+    @settings(max_examples=400)
+    @given(bodies)
+    def compare(body):
+        length = rendered_length(rendering, path, body)
+        assume(length)
+        for proxy in proxies:
+            found = verdict(proxy, path, body)
+            assert (found["total_tokens"], found["exact"]) == (length, True), found
+
+    compare()
+
+
+@pytest.mark.parametrize("special", [{}, {"add_special_tokens": "no"}, {"add_special_tokens": 1}])
+@pytest.mark.parametrize("prompt", ["Hi", ["a", " b\n"], ["12", 13], [[1.0, True]]])
+def test_completions_count_as_they_render(rendering, proxies, prompt, special):
+    body = completion(prompt, **special)
+    counts = {verdict(proxy, COMPLETIONS, body)["total_tokens"] for proxy in proxies}
+    assert counts == {rendered_length(rendering, COMPLETIONS, body)}
+
+
+def test_a_custom_tool_is_counted_by_an_upper_bound(rendering, proxies):
+    body = {"model": "smol", "input": "Hi", "tools": [{"type": "custom", "name": "shell"}]}
+    found = verdict(proxies[0], RESPONSES, body)
+    assert not found["exact"]
+    assert 0 <= found["total_tokens"] - rendered_length(rendering, RESPONSES, body) <= 8
+
+
+@pytest.mark.parametrize("path", [route.name for route in VLLM_ROUTES])
+def test_arbitrary_json_is_never_a_5xx_and_never_miscounted(rendering, proxies, path):
+    @settings(max_examples=300)
+    @given(damaged_requests(path))
+    def compare(body):
+        length = rendered_length(rendering, path, body)
+        for found in (verdict(proxy, path, body) for proxy in proxies):
+            # A lone surrogate is refused even in a field that vLLM would not read.
+            if length and b"\\ud800" not in body:
+                assert found["code"] != "invalid_request", found
+                assert not found["admit"] or found["total_tokens"] == length
+
+    compare()
+
+
+@pytest.fixture(scope="module")
+def stock_proxy(shared, stock_vllm):
+    return shared.proxy(stock_vllm)
+
+
+@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["name"])
+def test_the_recorded_cases(stock_proxy, case):
+    assert verdict(stock_proxy, case["path"], case["body"])["total_tokens"] == case["prompt_tokens"]
+
+
+@pytest.mark.parametrize(("path", "bound"), [(CHAT, 131073), (MESSAGES, 8193)])
+def test_what_is_too_long_for_vllm_to_count_is_an_overflow(stock_proxy, path, bound):
+    reply = stock_proxy.post(path, chat("7" * 140_000, max_tokens=1))
+    assert reply.outcome == (422, "context_length_exceeded")
+    assert (reply.longest, reply.headers["X-Admission-Exact"]) == (bound, "false")
+
+
+def test_an_unknown_model_gets_vllms_own_404(stock_proxy):
+    reply = stock_proxy.post(CHAT, chat(model="absent"))
+    assert (reply.status, reply.json["error"]["type"]) == (404, "NotFoundError")
