@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import traceback
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from typing import Literal
@@ -17,16 +18,22 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w./:@-]+", re.ASCII)
 
 
 def log(level: Level, event: str, **fields: object) -> None:
+    write([line(level, event, fields)])
+
+
+def line(level: Level, event: str, fields: Mapping[str, object]) -> str:
     given = {name: value for name, value in fields.items() if value is not None}
     if _on_terminal():
         pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
-        line = f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}"
-    else:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        line = json.dumps({"time": now, "level": level, "event": event, **given})
+        return f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n"
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return json.dumps({"time": now, "level": level, "event": event, **given}) + "\n"
+
+
+def write(lines: Iterable[str]) -> None:
     # A log reader that went away must not take requests down with it.
     with contextlib.suppress(OSError):
-        sys.stderr.write(line + "\n")
+        sys.stderr.write("".join(lines))
 
 
 def log_crash(event: str, error: BaseException, **fields: object) -> None:

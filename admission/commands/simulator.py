@@ -156,6 +156,7 @@ class SimulatedVllm:
         _check_length(tokens, self.max_model_len)
         return {
             "type": "message",
+            "stop_reason": "end_turn",
             "role": "assistant",
             "content": [{"type": "text", "text": CANNED}],
             "usage": {"input_tokens": tokens, "output_tokens": 1},

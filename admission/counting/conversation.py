@@ -30,7 +30,7 @@ class Unsupported(Exception):
     """Only the server can render this request."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Conversation:
     messages: list[JsonObject]
     # Keyword arguments for the template.
@@ -69,6 +69,11 @@ def prepare(chat: Chat) -> Conversation:
 
 
 def _prepare(request: JsonObject) -> Conversation:
+    features = {Feature.CHAT}
+    messages = [_message(message, features) for message in request["messages"]]
+    if len(request) == 1:
+        return Conversation(messages, {"add_generation_prompt": True}, False, features)
+
     kwargs = request.get("chat_template_kwargs") or {}
     if request.get("chat_template") or "chat_template" in kwargs:
         raise Unsupported("it brings its own chat template")
@@ -77,8 +82,9 @@ def _prepare(request: JsonObject) -> Conversation:
         raise Unsupported("a switch is not true or false")
     add_special_tokens = switches.pop("add_special_tokens")
     options = {name: value for name, value in kwargs.items() if value not in (None, "auto")}
+    if request.get("tools"):
+        options.setdefault("tools", [_tool(tool, features) for tool in request["tools"]])
     used = {
-        Feature.CHAT: True,
         Feature.SPECIAL_TOKENS: add_special_tokens,
         Feature.OPEN_TURN: switches["continue_final_message"]
         or not switches["add_generation_prompt"],
@@ -86,10 +92,7 @@ def _prepare(request: JsonObject) -> Conversation:
         Feature.TOOLS: request.get("tools"),
         Feature.OTHER: request.keys() - _PROBED_KEYS or kwargs.keys() - {"enable_thinking"},
     }
-    features = {feature for feature, present in used.items() if present}
-    if Feature.TOOLS in features:
-        options.setdefault("tools", [_tool(tool, features) for tool in request["tools"]])
-    messages = [_message(message, features) for message in request["messages"]]
+    features.update(feature for feature, present in used.items() if present)
     return Conversation(messages, options | switches, add_special_tokens, features)
 
 

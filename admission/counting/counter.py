@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from admission.counting.bound import lower_bound, may_be_huge
 from admission.counting.conversation import Conversation, Feature, Unsupported, prepare
@@ -78,9 +77,9 @@ class Counter:
 
         return encode
 
-    def describe_text(self, count: Count) -> Count:
-        """Mark a count made with `encoder` by where that counts."""
-        return self._describe(count, {Feature.TEXT} & self.trusted)
+    def text_count(self, prompts: Sequence[int], total: int, *, exact: bool) -> Count:
+        """A count made with `encoder`, marked by where that counts."""
+        return self._marked(prompts, total, {Feature.TEXT} & self.trusted, exact)
 
     async def count(self, prompts: Sequence[Prompt], caller: Caller, size: int, cap: int) -> Count:
         """Count the prompts of a request of `size` bytes, stopping early far beyond `cap`."""
@@ -93,7 +92,7 @@ class Counter:
         if rest:
             assert self.remote
             lengths += await self.remote.lengths(rest, caller)
-        return self._describe(Count(tuple(lengths), sum(lengths)), features)
+        return self._marked(lengths, sum(lengths), features)
 
     def _count_locally(
         self, prompts: Sequence[Prompt]
@@ -120,15 +119,15 @@ class Counter:
                 rest.append(prompt)
         return lengths, used, rest
 
-    def _describe(self, count: Count, local_features: set[Feature]) -> Count:
-        if not local_features:
-            return count
-        if self.remote:
-            return replace(count, source="local")
-        plain = local_features <= _PLAIN
-        return replace(
-            count, exact=False, margin=UNCONFIRMED_MARGIN, source="local" if plain else "estimate"
-        )
+    def _marked(
+        self, prompts: Sequence[int], total: int, local_features: set[Feature], exact: bool = True
+    ) -> Count:
+        if self.remote or not local_features:
+            return Count(
+                tuple(prompts), total, exact, source="local" if local_features else "server"
+            )
+        source: Final = "local" if local_features <= _PLAIN else "estimate"
+        return Count(tuple(prompts), total, exact=False, margin=UNCONFIRMED_MARGIN, source=source)
 
 
 def _prepare(prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
-from admission.counting.conversation import Conversation, Unsupported
+from admission.counting.conversation import Conversation
 from admission.counting.probes import TEXTS
 from admission.counting.prompts import Text
+from admission.counting.template import ChatTemplate
 from admission.errors import BadSetting
 from admission.jsonbody import utf8
 
@@ -33,8 +34,9 @@ class LocalTokenizer:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._pretrained = load_pretrained(name)
-        self._reference = self._pretrained.backend_tokenizer
+        pretrained = load_pretrained(name)
+        self._template = ChatTemplate(pretrained)
+        self._reference = pretrained.backend_tokenizer
         self._fast = self._load_fast()
 
     @property
@@ -48,7 +50,7 @@ class LocalTokenizer:
         return len(self._encode(prompt))
 
     def _encode(self, prompt: Text | Conversation) -> Any:
-        text = prompt.text if isinstance(prompt, Text) else self._render(prompt)
+        text = prompt.text if isinstance(prompt, Text) else self._template.render(prompt)
         special = prompt.add_special_tokens
         if not text.isascii():
             utf8(text)
@@ -58,15 +60,6 @@ class LocalTokenizer:
             except ValueError:
                 pass  # It stops at a byte that the vocabulary lacks, where the reference goes on.
         return self._reference.encode_batch_fast([text], add_special_tokens=special)[0]
-
-    def _render(self, chat: Conversation) -> str:
-        try:
-            text = self._pretrained.apply_chat_template(
-                chat.messages, tokenize=False, **chat.options
-            )
-        except Exception as error:
-            raise Unsupported(f"the chat template rejects it ({error})") from None
-        return str(text)
 
     def _load_fast(self) -> Any:
         """fastokens, if it supports this tokenizer (BPE only) and agrees with it."""

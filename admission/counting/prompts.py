@@ -10,18 +10,18 @@ from admission.jsonbody import JsonObject
 Encode = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Text:
     text: str
     add_special_tokens: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TokenIds:
     length: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chat:
     """A conversation, as the body (less `model`) of the vLLM route that counts it."""
 
@@ -34,7 +34,7 @@ class Chat:
 Prompt = Text | TokenIds | Chat
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     """On whose behalf a count is made."""
 

@@ -15,7 +15,7 @@ from admission.policy.output import OutputAsk
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Job:
     prompts: Sequence[Prompt]
     # The field that holds them.

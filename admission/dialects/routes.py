@@ -71,6 +71,7 @@ VLLM_ROUTES = (
     VllmRoute(name="/pooling", read=pooling.read),
     VllmRoute(name="/classify", read=pooling.read),
 )
+_PLAINLY_SPELLED = {route.name: route for route in VLLM_ROUTES}
 # These run no prompt.
 _HELPER_ROUTES = (
     Route(name="/tokenize"),
@@ -110,6 +111,8 @@ class Router:
             self._passed.add(unquote(path).rstrip("/"))
 
     def match(self, method: str, raw_path: str) -> Route:
+        if method == "POST" and raw_path in _PLAINLY_SPELLED:
+            return _PLAINLY_SPELLED[raw_path]
         decoded = unquote(raw_path)
         # Wider than vLLM, which would answer 404 to most of what this folds together.
         path = posixpath.normpath(decoded.rstrip())

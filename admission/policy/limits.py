@@ -28,7 +28,7 @@ class Limits:
         return bool(self.shapes or self.block_size or self.default_max_tokens)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Count:
     # The tokens in each prompt.
     prompts: tuple[int, ...]

@@ -7,7 +7,7 @@ from admission.errors import Code, Refusal, overflow_message
 from admission.policy.limits import Count, Limits
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputAsk:
     # The field that holds the limit, and its value.
     param: str

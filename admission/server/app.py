@@ -17,7 +17,7 @@ from admission.server.capacity import Capacity, Seat
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
 from admission.server.forward import Forwarder
 from admission.server.metrics import Metrics
-from admission.server.record import record
+from admission.server.record import Recorder
 from admission.server.status import describe_limits
 from admission.startup import Setup
 
@@ -39,6 +39,7 @@ class App:
             KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
         )
         self._metrics = Metrics()
+        self._recorder = Recorder(self._metrics)
         self._forwarder = Forwarder(settings, client, monitor, self._metrics)
         self.capacity = Capacity(settings.max_inflight, settings.max_buffered_bytes)
         self.draining = False
@@ -56,7 +57,7 @@ class App:
             exchange.client_left = True
             raise
         finally:
-            record(exchange, self._metrics)
+            self._recorder.add(exchange)
         if self.draining:
             response.force_close()
         return response

@@ -1,8 +1,8 @@
 """One request's record, and the headers and errors that the client sees from it."""
 
 import json
+import random
 import re
-import secrets
 import time
 from dataclasses import dataclass, field
 
@@ -38,7 +38,11 @@ class Exchange:
     @classmethod
     def begin(cls, request: web.BaseRequest, route: Route) -> "Exchange":
         given = request.headers.get("X-Request-Id", "")
-        return cls(request, route, given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(8))
+        return cls(
+            request,
+            route,
+            given if _PLAIN_ID.fullmatch(given) else f"{random.getrandbits(64):016x}",
+        )
 
     def headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self.id}

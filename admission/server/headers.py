@@ -23,14 +23,9 @@ _SURROGATES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 def end_to_end(headers: CIMultiDictProxy[str], also_drop: tuple[str, ...] = ()) -> CIMultiDict[str]:
     """The headers to pass on, in their order. `also_drop` is in lower case."""
-    dropped = _HOP_BY_HOP.union(
-        also_drop,
-        (
-            name.strip().lower()
-            for line in headers.getall("Connection", ())
-            for name in line.split(",")
-        ),
-    )
+    dropped = _HOP_BY_HOP.union(also_drop)
+    for line in headers.getall("Connection", ()):
+        dropped |= {name.strip().lower() for name in line.split(",")}
     return CIMultiDict(
         [(name, writable(value)) for name, value in headers.items() if name.lower() not in dropped]
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -27,6 +28,7 @@ async def serve(setup: Setup) -> None:
     settings = setup.settings
     capture_library_logs()
     _raise_file_limit()
+    gc.freeze()  # or every full collection would walk all that the imports made
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

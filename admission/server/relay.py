@@ -3,8 +3,7 @@
 import asyncio
 import socket
 import struct
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 import aiohttp
 from aiohttp import HttpVersion11, web
@@ -28,7 +27,6 @@ class Relay:
         self._client = client
         self._swaps_key = swaps_key
 
-    @asynccontextmanager
     async def send(
         self,
         exchange: Exchange,
@@ -37,8 +35,8 @@ class Relay:
         *,
         target: str | None = None,
         decompress: bool = False,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving the block early closes the connection, which is what stops a generation."""
+    ) -> aiohttp.ClientResponse:
+        """Use the reply in `async with`: leaving early closes it, which stops the generation."""
         request = exchange.request
         headers = end_to_end(request.headers, _RESTATED)
         if self._swaps_key:
@@ -47,7 +45,7 @@ class Relay:
             headers.update(self._client.credentials)
         try:
             async with asyncio.timeout(self._client.timeout):
-                reply = await self._client.session.request(
+                return await self._client.session.request(
                     request.method,
                     URL(origin + (target or request.rel_url.raw_path_qs), encoded=True),
                     headers=headers,
@@ -57,10 +55,6 @@ class Relay:
                 )
         except _FAILURES as error:
             raise connection_failure(origin, error, self._client.timeout) from None
-        try:
-            yield reply
-        finally:
-            reply.release()
 
     async def read(self, reply: aiohttp.ClientResponse) -> bytes:
         pieces = []

@@ -36,6 +36,8 @@ class UsageScanner:
 
 
 def _prompt_tokens(found: bytes) -> int | None:
+    if not found:
+        return None
     try:
         usage, _ = _DECODER.raw_decode(found.decode(errors="replace"))
     except (ValueError, RecursionError):
