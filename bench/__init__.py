@@ -1,0 +1,1 @@
+"""Measurements: `make bench` and `make soak`. Linux only, and on loopback only."""

@@ -1,0 +1,176 @@
+"""`make bench`: one run, written into docs/performance.md."""
+
+import shutil
+from contextlib import ExitStack
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from admission.commands.simulator import MODEL
+from bench import footprint, throughput
+from bench.latency import added_to_chat, added_to_decision, chat, one_call_per_question, post, race
+from bench.pages import machine, publish, table
+from bench.processes import ROOT, SHIM, Server, proxy, python
+from bench.text import Writer
+
+_TOKENS = 30_000
+_ROUNDS = 21
+# Room for ten times the usual record.
+_MODEL_LEN = 400_000
+_LOCAL = ("--tokenizer", MODEL)
+
+
+def main() -> None:
+    if missing := [tool for tool in ("nginx", "wrk") if not shutil.which(tool)]:
+        raise SystemExit(f"make bench needs {' and '.join(missing)} on PATH")
+    writer = Writer()
+    with ExitStack() as stack:
+        vllm = stack.enter_context(_real_vllm())
+        shim, instant = (
+            stack.enter_context(python("-m", "bench.stubs", kind, "{port}", vllm.url))
+            for kind in ("shim", "instant")
+        )
+        deciding = (shim.url, "--shim", SHIM, "--cap", _MODEL_LEN)
+        remote = stack.enter_context(proxy(*deciding))
+        local = stack.enter_context(proxy(*deciding, *_LOCAL))
+        chatting = stack.enter_context(proxy(instant.url, "--cap", _MODEL_LEN, *_LOCAL))
+        contenders = {
+            "serial": one_call_per_question(vllm, 8),
+            "remote": added_to_decision(remote, shim, 8),
+            "remote 32": added_to_decision(remote, shim, 32),
+            "local": added_to_decision(local, shim, 8),
+            "one call": lambda text: post(vllm, "/tokenize", chat(text)),
+            "local chat": added_to_chat(chatting, instant),
+        }
+        ms = race(contenders, writer, _TOKENS, _ROUNDS)
+        growth = [
+            *_growth("`/tokenize`", remote, shim, writer, ms["remote"]),
+            *_growth("`--tokenizer`", local, shim, writer, ms["local"]),
+        ]
+        rates = throughput.measure(vllm, writer)
+        costs = [
+            *footprint.at_rest(shim),
+            *footprint.hostile(shim, writer),
+            *footprint.stall(chatting, writer),
+            *footprint.long_file(vllm, writer),
+        ]
+    sections = [
+        f"Measured on {machine()}, with vLLM 0.35 and SmolLM2's tokenizer.\n",
+        "![Added latency and requests a second](performance.svg)\n",
+        table(["Work", "The proxy", "Against", "Ratio", "Target"], _comparisons(ms, rates)),
+        table(["Ten times", "Counted by", "Added latency", "Peak memory"], growth),
+        table(["Cost", "Measured"], costs),
+    ]
+    publish("performance.md", "\n".join(sections))
+    _draw(ms, rates)
+
+
+def _real_vllm() -> Server:
+    launch = (
+        ROOT / ".venv-vllm/bin/vllm",
+        "launch",
+        "render",
+        MODEL,
+        "--max-model-len",
+        _MODEL_LEN,
+    )
+    env = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    }
+    return Server(*launch, "--host", "127.0.0.1", "--port", "{port}", ready="/health", env=env)
+
+
+def _growth(
+    how: str, server: Server, shim: Server, writer: Writer, usual: float
+) -> list[list[str]]:
+    rows, memory = [], server.peak_megabytes()
+    for what, count, tokens in ("the questions", 80, _TOKENS), ("the record", 8, 10 * _TOKENS):
+        (ms,) = race({what: added_to_decision(server, shim, count)}, writer, tokens, 5).values()
+        peak = server.peak_megabytes()
+        rows.append(
+            [what, how, f"{ms:.1f} ms, {ms / usual:.1f}x", f"{peak:.0f} MB, {peak / memory:.1f}x"]
+        )
+    return rows
+
+
+def _comparisons(ms: dict[str, float], rates: dict[str, float]) -> list[list[str]]:
+    def less(work: str, ours: str, theirs: str, named: str, target: int) -> list[str]:
+        ratio = ms[theirs] / ms[ours]
+        verdict = _verdict(f"{target}x less", ratio >= target)
+        return [
+            work,
+            f"{ms[ours]:.1f} ms",
+            f"{named}: {ms[theirs]:.0f} ms",
+            f"{ratio:.1f}x less",
+            verdict,
+        ]
+
+    serial = "one call per question"
+    more, share = ms["remote 32"] / ms["remote"], rates["proxy"] / rates["relay"]
+    return [
+        less("30,000 tokens, 8 questions, `/tokenize`", "remote", "serial", serial, 5),
+        [
+            "The same with 32 questions",
+            f"{ms['remote 32']:.1f} ms",
+            "8 questions",
+            f"{more:.2f}x",
+            _verdict("at most 2x", more <= 2),
+        ],
+        less("30,000 tokens, 8 questions, `--tokenizer`", "local", "serial", serial, 100),
+        less(
+            "A 30,000-token chat, `--tokenizer`",
+            "local chat",
+            "one call",
+            "one `/tokenize` call",
+            15,
+        ),
+        [
+            "1 kB chats, 32 connections, `--tokenizer`",
+            f"{rates['proxy']:,.0f} a second",
+            f"bare aiohttp relay: {rates['relay']:,.0f} (nginx: {rates['nginx']:,.0f})",
+            f"{share:.2f}x",
+            _verdict("at least 0.5x", share >= 0.5),
+        ],
+    ]
+
+
+def _verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else '**missed**'}"
+
+
+def _draw(ms: dict[str, float], rates: dict[str, float]) -> None:
+    panels = {
+        "Added latency at 30,000 tokens (ms)": [
+            ("8 questions, one call each", ms["serial"], False),
+            ("8 questions, proxy with /tokenize", ms["remote"], True),
+            ("8 questions, proxy with --tokenizer", ms["local"], True),
+            ("chat, one /tokenize call", ms["one call"], False),
+            ("chat, proxy with --tokenizer", ms["local chat"], True),
+        ],
+        "1 kB chats a second": [
+            ("nginx, no count", rates["nginx"], False),
+            ("bare aiohttp relay, no count", rates["relay"], False),
+            ("proxy with --tokenizer", rates["proxy"], True),
+        ],
+    }
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    for axes, (title, bars) in zip(
+        figure.subplots(2, height_ratios=[5, 3]), panels.items(), strict=True
+    ):
+        names, values, ours = zip(*reversed(bars), strict=True)
+        drawn = axes.barh(names, values, color=["#1f6feb" if one else "#afb8c1" for one in ours])
+        axes.bar_label(drawn, [f"{one:,.{int(one < 10)}f}" for one in values], padding=3)
+        axes.set_title(title, loc="left")
+        axes.set_xticks([])
+        axes.margins(x=0.12)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure.savefig(ROOT / "docs/performance.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
