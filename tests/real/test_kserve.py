@@ -1,10 +1,13 @@
 """The proxy in front of the kserve package's own routes (`make test-kserve`)."""
 
+import json
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from admission.commands.simulator import MODEL
+from tests.support.deploy import DEPLOY, documents
 from tests.support.proxy import ROOT, run
 from tests.support.real import serving
 from tests.support.requests import chat, completion
@@ -71,6 +74,14 @@ def test_its_other_inference_routes_exist_and_are_refused(kserve, proxy, path):
 def test_messages_cannot_be_counted_and_reads_are_forwarded(proxy):
     assert proxy.post("/v1/messages", chat(max_tokens=1)).code == "uncountable"
     assert proxy.get("/openai/v1/models").json["data"][0]["id"] == "smol"
+
+
+def test_the_inference_service_uses_only_fields_that_kserve_has():
+    service = documents(DEPLOY / "kubernetes/kserve.yaml")["InferenceService"]
+    lines = "\n".join(map(json.dumps, [service, {"spec": {"predictor": {"modell": {}}}}]))
+    command = [ROOT / ".venv-kserve/bin/python", Path(__file__).with_name("kserve_schema.py")]
+    found = subprocess.check_output(command, input=lines, text=True).splitlines()[-2:]
+    assert list(map(json.loads, found)) == [[], [".spec.predictor.modell"]]
 
 
 def test_doctor(kserve):

@@ -1,0 +1,67 @@
+# vLLM listens on loopback, so the only way to it is through the proxy, whose /readyz speaks for both.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model
+spec:
+  replicas: 1 # the proxy holds no state, so each replica has its own
+  selector:
+    matchLabels: {app: model}
+  template:
+    metadata:
+      labels: {app: model}
+    spec:
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 45
+      containers:
+        - name: proxy
+          image: admission-proxy:0.1.0
+          args: [--cap=32000, "--upstream=http://127.0.0.1:8000"]
+          ports:
+            - {name: http, containerPort: 18092, protocol: TCP}
+          startupProbe:
+            httpGet: {path: /healthz, port: 18092}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: 18092}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: 18092}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5} # until the Service stops sending
+          resources:
+            requests: {cpu: 250m, memory: 256Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+        - name: vllm
+          image: vllm/vllm-openai:v0.35.0
+          args: [ibm-granite/granite-3.3-2b-instruct, --max-model-len=40960, --host=127.0.0.1, --port=8000]
+          resources:
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {memory: 32Gi, nvidia.com/gpu: 1}
+          lifecycle:
+            preStop:
+              sleep: {seconds: 30} # while the proxy drains
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model
+spec:
+  selector: {app: model}
+  ports:
+    - {name: http, port: 80, targetPort: http}

@@ -1,0 +1,25 @@
+groups:
+  - name: admission-proxy
+    rules:
+      - alert: AdmissionCountMismatch
+        expr: increase(admission_count_mismatches_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} was billed otherwise than it counted; run admission-proxy doctor."
+
+      - alert: AdmissionNotReady
+        expr: admission_ready == 0
+        for: 10m # longer than vLLM takes to load
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot count or forward; its /readyz gives the reason."
+
+      - alert: AdmissionRefusalSurge
+        expr: |
+          sum without (route, verdict, code) (rate(admission_requests_total{verdict="refused"}[5m]))
+            / sum without (route, verdict, code) (rate(admission_requests_total{verdict=~"refused|admitted"}[5m]))
+            > 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses over a fifth of its requests."

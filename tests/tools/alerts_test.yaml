@@ -1,0 +1,19 @@
+rule_files: [../../deploy/prometheus/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'admission_count_mismatches_total{instance="sick"}', values: 0x15 1x10}
+      - {series: 'admission_count_mismatches_total{instance="well"}', values: 3x25}
+      - {series: 'admission_ready{instance="sick"}', values: 0x25}
+      - {series: 'admission_ready{instance="well"}', values: 1x14 0x10}
+      - {series: 'admission_requests_total{instance="sick",verdict="refused"}', values: 0+3x25}
+      - {series: 'admission_requests_total{instance="sick",verdict="admitted"}', values: 0+7x25}
+      - {series: 'admission_requests_total{instance="well",verdict="refused"}', values: 0+1x25}
+      - {series: 'admission_requests_total{instance="well",verdict="admitted"}', values: 0+9x25}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="AdmissionCountMismatch",instance="sick"}', value: 1}
+          - {labels: '{alertname="AdmissionNotReady",instance="sick"}', value: 1}
+          - {labels: '{alertname="AdmissionRefusalSurge",instance="sick"}', value: 1}

@@ -1,0 +1,69 @@
+"""The files in deploy/, under the real tools (`make test-deploy`)."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.deploy import (
+    DEPLOY,
+    DOCKERFILE,
+    MANIFESTS,
+    UNIT,
+    documents,
+    pod,
+    service_section,
+)
+from tests.support.proxy import COMMAND, ROOT
+
+TOOLS = ROOT / ".venv-tools/bin"
+
+
+def passes(*command, stdin=None):
+    done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_hadolint():
+    assert passes(TOOLS / "hadolint", DOCKERFILE) == ""
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    installed = tmp_path / UNIT.name
+    installed.write_text(UNIT.read_text().replace(service_section()["ExecStart"], COMMAND[0]))
+    # A misspelt directive is only a warning.
+    assert UNIT.name not in passes("systemd-analyze", "verify", installed)
+
+
+def test_the_units_exposure_is_at_most_2():
+    assert "Overall exposure" in passes(
+        "systemd-analyze", "security", "--offline=true", "--threshold=20", UNIT
+    )
+
+
+@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.stem)
+def test_kubernetes_schemas(path, tmp_path):
+    found = documents(path)
+    if found.pop("InferenceService", None):
+        # The validator knows no KServe kinds. The container in one is Kubernetes' own, though.
+        spec = {"containers": pod(path)["containers"]}
+        found["Pod"] = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}
+    (tmp_path / path.name).write_text(yaml.safe_dump_all(found.values()))
+    said = passes(TOOLS / "kubernetes-validate", "--strict", tmp_path / path.name)
+    assert said.count(" passed for resource ") == len(found)
+
+
+def test_the_alerts_fire_when_they_should_and_only_then():
+    assert "3 rules found" in passes(
+        "promtool", "check", "rules", DEPLOY / "prometheus/alerts.yaml"
+    )
+    assert "SUCCESS" in passes(
+        "promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml")
+    )
+
+
+def test_promtool_accepts_the_metrics(proxy):
+    proxy.post("/v1/completions", {"prompt": "Hi"})
+    assert passes("promtool", "check", "metrics", stdin=proxy.get("/metrics").body.decode()) == ""
