@@ -36,6 +36,7 @@ soak: .venv/dev
 	$(BIN)/python -m bench.soak
 
 .venv/run: pyproject.toml constraints.txt
+	@echo "Installing into .venv; this takes a minute, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@

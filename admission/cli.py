@@ -12,9 +12,9 @@ import uvloop
 
 from admission import __version__
 from admission.errors import BadSetting
-from admission.logs import printable
+from admission.logs import log, printable
 from admission.settings import Settings, flag_of
-from admission.sources import load_settings
+from admission.sources import load_settings, unknown_variables
 from admission.startup import Setup
 
 _PROGRAM = "admission-proxy"
@@ -125,6 +125,8 @@ def _run(command: str, options: dict[str, Any]) -> int:
         from admission.commands.demo import demo
 
         return uvloop.run(demo(keep=options.get("keep", False)))
+    if unknown := unknown_variables():
+        log("warning", "unknown_variables", ignored=unknown)
     setup = Setup.load(settings_from(options))
     if command == "check":
         from admission.commands.check import check

@@ -91,7 +91,7 @@ def object_or_empty(raw: bytes) -> JsonObject:
 def connection_failure(where: str, error: Exception, patience: float) -> Refusal:
     """Name a failure by its kind alone: aiohttp's messages quote URLs and what the server sent."""
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        why = f"cannot connect to {where}; start it, or check --upstream and --vllm"
+        why = f"cannot connect to {where}"
     elif isinstance(error, TimeoutError):
         return Refusal(Code.UPSTREAM_TIMEOUT, f"{where} was silent for {patience:g} s")
     else:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from yarl import URL
 
 from admission.client import Answer, Client
-from admission.errors import not_ready
+from admission.errors import Refusal, not_ready
 from admission.settings import Settings, parse_origin
 from admission.vendor.health import ShimHealth
 
@@ -25,7 +25,14 @@ class Engine:
     model_len: int | None
 
 
-async def get(client: Client, url: str) -> Answer:
+async def read_health(client: Client, origin: str, who: str, flag: str) -> Answer:
+    try:
+        return await _get(client, f"{origin}/health")
+    except Refusal as refusal:
+        raise not_ready(f"{refusal.message}; start {who}, or check {flag}") from None
+
+
+async def _get(client: Client, url: str) -> Answer:
     return await client.call(url, timeout=_PATIENCE_SECONDS)
 
 
@@ -58,12 +65,12 @@ def locate_vllm(settings: Settings, health: ShimHealth) -> str:
 
 async def read_engine(client: Client, origin: str, health: Answer | None = None) -> Engine:
     """`health` is the origin's /health, if that has just been read."""
-    health = health or await get(client, f"{origin}/health")
+    health = health or await read_health(client, origin, "vLLM", "--vllm")
     if health.status == 404:
         return await _read_kserve(client, origin)
     if health.status != 200:
         raise not_ready(f"vLLM's {origin}/health answered {health.status}")
-    listed = (await get(client, f"{origin}/v1/models")).body.get("data")
+    listed = (await _get(client, f"{origin}/v1/models")).body.get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
     # LoRA adapters come and go, and change neither the tokenizer nor the length.
     bases = [card for card in cards if not card.get("parent")]
@@ -75,7 +82,7 @@ async def read_engine(client: Client, origin: str, health: Answer | None = None)
 
 
 async def _read_kserve(client: Client, origin: str) -> Engine:
-    server = await get(client, f"{origin}/v2/health/ready")
+    server = await _get(client, f"{origin}/v2/health/ready")
     if server.status == 404:
         raise not_ready(
             f"{origin} has no /health and no /v2/health/ready; check --upstream and --vllm"
@@ -83,10 +90,10 @@ async def _read_kserve(client: Client, origin: str) -> Engine:
     if server.status != 200:
         raise not_ready(f"KServe's {origin}/v2/health/ready answered {server.status}")
     # That route is 200 while a model still loads, so each model is asked too.
-    listed = (await get(client, f"{origin}/v1/models")).body.get("models")
+    listed = (await _get(client, f"{origin}/v1/models")).body.get("models")
     names = [str(name) for name in listed] if isinstance(listed, list) else []
     for name in names:
-        model = await get(client, f"{origin}/v2/models/{quote(name, safe='')}/ready")
+        model = await _get(client, f"{origin}/v2/models/{quote(name, safe='')}/ready")
         if model.status >= 500:
             raise not_ready(f"KServe's model {name!r} is not ready")
     return Engine(origin, True, tuple((name, "") for name in names), None)

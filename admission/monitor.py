@@ -78,7 +78,10 @@ class Monitor:
         self._doubt.clear()
         answer = shim_health = None
         try:
-            answer = await discovery.get(self._client, f"{self._settings.upstream}/health")
+            who = "the shim" if self._setup.shim_file else "the server"
+            answer = await discovery.read_health(
+                self._client, self._settings.upstream, who, "--upstream"
+            )
             shim_health = self._read_upstream(answer)
         except Refusal as refusal:
             if not self._setup.shim_file:

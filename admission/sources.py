@@ -38,6 +38,12 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         raise BadSetting(where + first["msg"].removeprefix("Value error, ")) from None
 
 
+def unknown_variables() -> list[str]:
+    """Likely typos. They do not stop the start, since Kubernetes adds variables of its own."""
+    known = {*map(variable_of, Settings.model_fields), "ADMIT_UP", "ADMIT_CONFIG"}
+    return sorted(name for name in os.environ if name.startswith("ADMIT_") and name not in known)
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))

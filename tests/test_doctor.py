@@ -23,9 +23,9 @@ def test_a_server_that_is_down(start):
     shim = start.shim(vllm)
     assert shim.get("/health").status == 200
     vllm.stop()
-    assert f"cannot connect to {vllm.url}" in faults(*shim.flags)
+    assert f"cannot connect to {vllm.url}/health; start vLLM" in faults(*shim.flags)
     shim.stop()
-    assert f"cannot connect to {shim.url}" in faults(*shim.flags)
+    assert f"cannot connect to {shim.url}/health; start the shim" in faults(*shim.flags)
 
 
 def test_a_shim_with_no_flag_and_a_flag_with_no_shim(start, vllm):

@@ -171,6 +171,12 @@ def test_a_terminal_gets_plain_lines(vllm):
             os.close(terminal)
 
 
+def test_a_misspelt_variable_is_named_in_the_log(start, vllm):
+    proxy = start.proxy(vllm, env={"ADMIT_APIKEY": KEY, "ADMIT_CAP": "9"})
+    assert proxy.events("unknown_variables")[0]["ignored"] == ["ADMIT_APIKEY"]
+    assert KEY not in proxy.log_text()
+
+
 def test_limits_say_where_each_came_from(start, vllm, tmp_path):
     config = tmp_path / "proxy.toml"
     config.write_text("max-inflight = 9")

@@ -118,7 +118,7 @@ def test_spyres_variables(flags, env, shapes, block_size):
         ("--shim absent.py", {}, "absent.py"),
         (f"--shim {os.__file__}", {}, "not a decision shim"),
         (f"--shim {reference_shim.__file__} --shim-config {os.__file__}", {}, "--shim-config: "),
-        ("--tokenizer /no/such/folder", {}, "cannot load the tokenizer"),
+        ("--tokenizer /no/such/folder", {}, "no such folder"),
         ("--config absent.toml", {}, "absent.toml"),
     ],
 )

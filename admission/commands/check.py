@@ -63,7 +63,8 @@ async def _judge(
 
 def _why_not_counted(route: Route, path: str) -> Refusal | None:
     if isinstance(route, UnguardedRoute):
-        return route.refusal(path)
+        message = f"The proxy does not count this route, and refuses it. {route.hint}"
+        return Refusal(Code.ROUTE_NOT_GUARDED, message.strip())
     if route is OTHER:
         return Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
     return None

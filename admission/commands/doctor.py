@@ -60,12 +60,14 @@ async def _examine(setup: Setup, client: Client) -> list[Finding]:
         names = ", ".join(name for name, _ in engine.models) or "a model"
         findings.append(Finding("ok", "server", f"{kind} at {engine.origin} serves {names}"))
         findings += _tokenizer(gate.counter)
-        findings += _cap(setup, gate)
         findings += _hardware(setup, gate, engine)
     if monitor.problem:
         return [*findings, Finding("FAIL", "chain", monitor.problem)]
     assert gate
     assert engine
+    findings += _cap(setup, gate)
+    if setup.settings.shadow:
+        findings.append(Finding("note", "shadow", "--shadow is on, so nothing will be refused"))
     if gate.shim:
         return findings + list(_shim(gate.shim, setup))
     return [*findings, await _tiny_request(setup, client, gate, engine)]
@@ -102,7 +104,7 @@ def _cap(setup: Setup, gate: Gate) -> Iterator[Finding]:
     chosen = setup.settings.source_of("cap") != "default"
     text = (
         f"{cap} is above the {takes[who]} tokens that {who} takes, so that limit refuses first; "
-        f"raise it, or pass --cap {takes[who]}"
+        f"pass --cap {takes[who]}, or let {who} take more"
     )
     yield Finding("FAIL" if chosen else "note", "cap", text)
 

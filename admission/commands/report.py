@@ -46,6 +46,7 @@ class Report:
         self._task = self._progress.add_task("", total=source.size)
         # The last bin is for what is over the cap.
         self._sizes = [0] * (_BINS + 1)
+        self._too_long = 0
         self.lines = self.requests = self.refused = 0
 
     def __enter__(self) -> Self:
@@ -64,6 +65,7 @@ class Report:
             refusal is not None and refusal.code is Code.BODY_TOO_LARGE
         )
         self.refused += refusal is not None
+        self._too_long += refusal is not None and refusal.code is Code.CONTEXT_LENGTH_EXCEEDED
         if count:
             self._sizes[min(max(count.longest - 1, 0) * _BINS // self._cap, _BINS)] += 1
         if self._as_json:
@@ -83,6 +85,8 @@ class Report:
                 f"\nLongest prompt of each request, against the cap of {self._cap}:"
             )
             self._console.print(self._histogram())
+        if (under_cap := self._too_long - self._sizes[_BINS]) > 0:
+            self._console.print(f"Within the cap, but over another limit on length: {under_cap}")
         fit = self.lines - self.refused
         style = "bold red" if self.refused else "bold green"
         self._console.print(

@@ -1,6 +1,7 @@
 """Counting in this process. transformers is imported only when a tokenizer is loaded."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from admission.counting.conversation import Conversation
@@ -13,6 +14,8 @@ from admission.jsonbody import utf8
 
 def load_pretrained(name: str) -> Any:
     """Load as vLLM does: transformers rebuilds some tokenizers, so tokenizer.json alone differs."""
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise BadSetting(f"cannot load the tokenizer {name!r}: there is no such folder")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

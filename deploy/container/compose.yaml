@@ -1,5 +1,5 @@
 # MODEL_DIR is the vendor's folder: the weights, h2o_lightning_shim.py and serve_config.json.
-# Take any further vLLM flags from the serve.sh in it.
+# Take vLLM's release and any further flags from the serve.sh in it. Needs Compose 2.30 or later.
 x-model: &model
   - ${MODEL_DIR:?set MODEL_DIR to the folder of the model}:/model:ro
 

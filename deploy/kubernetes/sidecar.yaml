@@ -5,11 +5,14 @@ metadata:
   name: model
 spec:
   replicas: 1 # the proxy holds no state, so each replica has its own
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a surge would wait for a spare card
   selector:
     matchLabels: {app: model}
   template:
     metadata:
       labels: {app: model}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "18092"}
     spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 45

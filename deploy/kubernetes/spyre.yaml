@@ -14,11 +14,14 @@ metadata:
   name: spyre-model
 spec:
   replicas: 1 # the proxy holds no state, so each replica has its own
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a surge would wait for a spare card
   selector:
     matchLabels: {app: spyre-model}
   template:
     metadata:
       labels: {app: spyre-model}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "18092"}
     spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 45

@@ -8,15 +8,16 @@ groups:
           summary: "{{ $labels.instance }} was billed otherwise than it counted; run admission-proxy doctor."
 
       - alert: AdmissionNotReady
-        expr: admission_ready == 0
+        # The second half finds a proxy that has died, whatever its job is called.
+        expr: admission_ready == 0 or (up == 0 and on (instance) last_over_time(admission_ready[1d]))
         for: 10m # longer than vLLM takes to load
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot count or forward; its /readyz gives the reason."
+          summary: "{{ $labels.instance }} is down, or its /readyz says why it is not ready."
 
       - alert: AdmissionRefusalSurge
         expr: |
-          sum without (route, verdict, code) (rate(admission_requests_total{verdict="refused"}[5m]))
+          sum without (route, verdict, code) (rate(admission_requests_total{verdict="refused",code!="unauthorized"}[5m]))
             / sum without (route, verdict, code) (rate(admission_requests_total{verdict=~"refused|admitted"}[5m]))
             > 0.2
         for: 5m

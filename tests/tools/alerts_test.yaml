@@ -6,6 +6,10 @@ tests:
       - {series: 'admission_count_mismatches_total{instance="well"}', values: 3x25}
       - {series: 'admission_ready{instance="sick"}', values: 0x25}
       - {series: 'admission_ready{instance="well"}', values: 1x14 0x10}
+      - {series: 'admission_ready{instance="dead"}', values: 1 1 stale}
+      - {series: 'up{instance="dead"}', values: 1 1 0x23}
+      - {series: 'up{instance="another program"}', values: 0x25}
+      - {series: 'admission_requests_total{instance="well",verdict="refused",code="unauthorized"}', values: 0+9x25}
       - {series: 'admission_requests_total{instance="sick",verdict="refused"}', values: 0+3x25}
       - {series: 'admission_requests_total{instance="sick",verdict="admitted"}', values: 0+7x25}
       - {series: 'admission_requests_total{instance="well",verdict="refused"}', values: 0+1x25}
@@ -16,4 +20,5 @@ tests:
         exp_samples:
           - {labels: '{alertname="AdmissionCountMismatch",instance="sick"}', value: 1}
           - {labels: '{alertname="AdmissionNotReady",instance="sick"}', value: 1}
+          - {labels: '{alertname="AdmissionNotReady",instance="dead"}', value: 1}
           - {labels: '{alertname="AdmissionRefusalSurge",instance="sick"}', value: 1}
