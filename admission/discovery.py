@@ -1,6 +1,7 @@
 """Ask the servers behind what they are and how they are. Each finding says what mends it."""
 
 import ipaddress
+import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -79,6 +80,13 @@ async def read_engine(client: Client, origin: str, health: Answer | None = None)
     ]
     models = tuple((str(card.get("id")), str(card.get("root"))) for card in bases)
     return Engine(origin, False, models, min(lengths, default=None))
+
+
+async def cuts_for_output(client: Client, engine: Engine) -> bool:
+    """Whether "cut to fit" makes room for the whole output limit, as vLLM did before 0.32."""
+    version = (await _get(client, f"{engine.origin}/version")).body.get("version")
+    numbers = re.match(r"(\d+)\.(\d+)", str(version))
+    return not numbers or (int(numbers[1]), int(numbers[2])) < (0, 32)
 
 
 async def _read_kserve(client: Client, origin: str) -> Engine:

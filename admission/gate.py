@@ -93,7 +93,9 @@ class Gate:
         )
         caller = Caller(body.get("model"), caller.headers, caller.brings_key)
         count = await self.counter.count(job.prompts, caller, len(raw), self._counting_cap)
-        verdict.count = count = count if job.exact else replace(count, exact=False)
+        if not job.exact:
+            count = replace(count, exact=False, source="estimate")
+        verdict.count = count
 
         limits, ask = self.limits, job.output
         check_length(count, limits, generates=ask is not None, param=job.param)
@@ -128,8 +130,9 @@ class Gate:
         read = partial(route.read, raw, content_type, shim)
         decision = await off_loop_if_large(len(raw) // _PARSE_DISCOUNT, read)
         caller = Caller(shim.health.model, caller.headers)
+        caps = self._counting_cap, self.limits.total_cap
         try:
-            count = await count_decision(decision, shim, self.counter, caller, self._counting_cap)
+            count = await count_decision(decision, shim, self.counter, caller, *caps)
         except Refusal as refusal:
             raise _in_the_shims_terms(refusal, shim) from None
         verdict.count = count

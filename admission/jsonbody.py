@@ -10,9 +10,9 @@ JsonObject = dict[str, Any]
 
 MAX_DEPTH = 200
 # Parsed, `[],` takes twenty times its bytes, so the limit on bytes does not bound memory.
-MAX_NODES = 2_000_000
+MAX_NODES = 3_000_000
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -34,18 +34,19 @@ def check_structure(raw: bytes) -> None:
         return
     text = raw.decode(json.detect_encoding(raw), "surrogatepass").encode("ascii", "replace")
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    nodes = marks.count(b'"') // 2
-    if nodes <= MAX_NODES:
-        # Every other piece between quotes is outside a string. Most strings are empty by now.
-        brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-        nodes += max(len(brackets) // 2, brackets.count(b"[") + brackets.count(b"{"))
-    if nodes > MAX_NODES:
-        raise invalid(
-            f"The JSON has {nodes} strings, arrays and objects; the limit is {MAX_NODES}."
-        )
+    _check_nodes(marks.count(b'"') // 2)
+    # Every other piece between quotes is outside a string. Most strings are empty by now.
+    outside = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = outside.translate(None, b",:")
+    _check_nodes(len(outside) - len(brackets) // 2)
     depth = max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0)
     if depth > MAX_DEPTH:
         raise invalid(f"The JSON is nested {depth} levels deep; the limit is {MAX_DEPTH}.")
+
+
+def _check_nodes(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise invalid(f"The JSON has {nodes} or more keys and values; the limit is {MAX_NODES}.")
 
 
 def utf8(text: str) -> bytes:

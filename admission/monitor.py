@@ -32,6 +32,9 @@ class Monitor:
         self._client = client
         self._probe_shim = probe_shim
         self._doubt = asyncio.Event()
+        self._billing_in_doubt = False
+        # Where a bill showed the local tokenizer wrong. The probes missed that, and would again.
+        self._disproved: dict[Engine, str] = {}
 
         # None until the upstream has answered.
         self.upstream_is_shim: bool | None = True if setup.shim_file else None
@@ -54,8 +57,9 @@ class Monitor:
             raise not_ready(gate.counter.unusable)
         return gate
 
-    def doubt(self) -> None:
-        """A call failed, so look again now."""
+    def doubt(self, *, billing: bool = False) -> None:
+        """A call failed, so look again now; with `billing`, at how the shim bills too."""
+        self._billing_in_doubt |= billing
         self._doubt.set()
 
     async def watch(self) -> NoReturn:
@@ -102,7 +106,7 @@ class Monitor:
         if self._setup.shim_file and not shim_health:
             return None
         try:
-            if shim_health and not (gate.shim and gate.shim.health == shim_health):
+            if shim_health:
                 await self._adopt_shim(gate, shim_health)
         except Refusal as refusal:
             return self._lose_shim(refusal.message)
@@ -133,16 +137,20 @@ class Monitor:
 
         settings = self._settings
         counter = Counter(await self._find_tokenize(engine), self._setup.tokenizer)
-        await counter.compare_with_server()
+        if engine in self._disproved:
+            counter.disagreement = self._disproved[engine]
+        else:
+            await counter.compare_with_server()
         reported = counter.remote.model_len if counter.remote else None
         lengths = [one for one in (settings.max_model_len, engine.model_len, reported) if one]
         if not lengths:
             raise not_ready(
                 f"{engine.origin} does not report its model's length; pass --max-model-len"
             )
+        cuts_for_output = await discovery.cuts_for_output(self._client, engine)
         self.engine = engine
         self.gate = Gate(
-            self._setup.limits(min(lengths)),
+            replace(self._setup.limits(min(lengths)), cuts_for_output=cuts_for_output),
             counter,
             allowed_processors=settings.logits_processor_pattern,
             reads_only_max_tokens=engine.is_kserve,
@@ -161,8 +169,12 @@ class Monitor:
 
     async def _adopt_shim(self, gate: Gate, health: ShimHealth) -> None:
         assert self._setup.shim_file
-        if gate.shim:
+        # A shim can restart with another system prompt between two polls, and report the same.
+        in_doubt, self._billing_in_doubt = self._billing_in_doubt, False
+        if gate.shim and gate.shim.health != health:
             self._lose_shim("the shim has changed, and is being checked")
+        elif gate.shim and not in_doubt:
+            return
         shim = Shim(self._setup.shim_file, health, self._settings.shim_context_slack)
         if self._probe_shim:
             strict = self._settings.on_count_mismatch == "withhold"
@@ -170,6 +182,10 @@ class Monitor:
         self.gate = replace(gate, shim=shim)
 
     def _lose_vllm(self, why: str) -> None:
+        counter = self.gate.counter if self.gate else None
+        # With no /tokenize to fall back on, a server that comes back gets a new chance.
+        if self.engine and counter and counter.remote and counter.billed_otherwise:
+            self._disproved[self.engine] = counter.billed_otherwise
         self.gate = self.engine = None
         self._problem = why
 

@@ -41,6 +41,7 @@ def hostile(upstream: Server, writer: Writer) -> Iterator[Row]:
             413,
             {"Content-Encoding": "gzip"},
         ),
+        "a 40 MB record of numbers": (decision([0.5] * 8_000_000), 422, {}),
         "50,000 nested arrays": (b'{"state":' + b"[" * 50_000 + b"]" * 50_000 + b"}", 422, {}),
         "50,000 questions": (decision("", 50_000), 422, {}),
     }

@@ -128,7 +128,7 @@ def test_hostile_sizes_are_refused_in_bounded_memory_without_tokenizing_them(sta
             b'{"state":[' + b"[]," * 13_000_000 + b"0]}",
             {},
             "invalid_request",
-            "limit is 2000000",
+            "limit is 3000000",
         ),
     ]
     process, peak, done = psutil.Process(proxy.process.pid), [0], threading.Event()
@@ -155,6 +155,14 @@ def test_hostile_sizes_are_refused_in_bounded_memory_without_tokenizing_them(sta
         watcher.join()
     assert peak[0] < 500_000_000
     assert proxy.metric("admission_buffered_bytes") == 0
+
+
+def test_many_long_questions_are_refused_without_counting_them_all(proxy, vllm):
+    asked = {f"q{n}": {"type": "noul", "instructions": f"{n} {words(5000)}"} for n in range(1000)}
+    reply = proxy.post(SYSTEM_ONE, {"state": "", "questions": asked})
+    assert (reply.json["cap"], reply.headers["X-Admission-Exact"]) == (32000, "false")
+    assert reply.longest < 5100 < 32000 < reply.total
+    assert sum(len(seen.body) for seen in vllm.seen) < 500_000
 
 
 def test_up_to_four_times_the_cap_the_count_is_exact(proxy):
@@ -207,6 +215,9 @@ def test_depth_is_measured_outside_strings_only(noise, depth, charset):
         assert parse_object(raw) == {"a": value}
 
 
-def test_brackets_in_text_and_token_ids_do_not_count_as_nodes():
-    body = {"text": '["x"]' * MAX_NODES, "ids": [1] * (MAX_NODES + 1), "pad": words(3)}
+def test_numbers_count_as_values_and_punctuation_in_text_does_not():
+    body = {"text": '["x",1]' * MAX_NODES, "ids": [1] * (MAX_NODES - 4)}
     assert parse_object(json.dumps(body).encode()) == body
+    body["ids"].append(1)
+    with pytest.raises(Refusal, match="keys and values"):
+        parse_object(json.dumps(body).encode())

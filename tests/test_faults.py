@@ -161,6 +161,14 @@ def test_a_shim_that_comes_back_with_a_lower_limit_gets_no_cut_answer_through(st
     assert eventually(refused) == 100
 
 
+def test_a_shim_whose_prompt_changes_unseen_is_not_ready_after_one_mismatch(start, vllm):
+    shim = start.shim(vllm)
+    proxy = start.proxy(shim)
+    shim.shim.contract.system += " Think hard."
+    assert proxy.post(SYSTEM_ONE, decision()).outcome == (502, "count_mismatch")
+    assert proxy.wait_not_ready("--shim-config")
+
+
 def test_a_vllm_that_comes_back_with_another_model_is_not_ready_for_the_shim(start):
     vllm = start.vllm()
     proxy = start.proxy(start.shim(vllm))

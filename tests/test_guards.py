@@ -24,6 +24,7 @@ TWO_PARTS = [{"type": "output_text", "text": "one"}, {"type": "output_text", "te
         (RESPONSES, {"input": "Hi", "truncation": None, "max_output_tokens": 8190}),
         (RESPONSES, {"input": [{"role": "assistant", "content": TWO_PARTS}]}),
         (RESPONSES, {"input": [{"type": "reasoning", "summary": TWO_PARTS}]}),
+        (RESPONSES, {"input": [{"role": "assistant", "content": ["a", {"refusal": "no"}]}]}),
         (CHAT, chat(mm_processor_kwargs={"truncation": True})),
         *(
             (path, chat(input="Hi", chat_template_kwargs={switch: False}))
@@ -71,6 +72,13 @@ def test_a_switch_that_would_cut_nothing_passes(proxy, path, body):
 )
 def test_a_hidden_prompt_is_uncountable(proxy, path, body):
     assert proxy.post(path, body).outcome == (422, "uncountable")
+
+
+@pytest.mark.parametrize(("version", "status"), [("0.31.0", 422), ("0.32.0+cpu", 200)])
+def test_cutting_to_fit_makes_room_for_the_output_only_on_older_vllm(start, vllm, version, status):
+    vllm.answer("/version", {"version": version})
+    request = chat(truncate_prompt_tokens=-1, max_tokens=8192)
+    assert start.proxy(vllm).post(CHAT, request).status == status
 
 
 def test_logits_processors_must_match_the_pattern_in_full(start, proxy, vllm):

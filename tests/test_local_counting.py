@@ -103,6 +103,17 @@ def test_a_bill_that_disagrees_ends_local_counting(start, vllm):
     assert proxy.metric("admission_local_tokenizer_disagreed") == 1
     assert calls_to_count(proxy, vllm, COMPLETIONS, completion()) == 1
 
+    vllm.answer("/health", {}, 503)
+    proxy.wait_not_ready()
+    vllm.instead.clear()
+    assert not local_state(proxy.wait_ready())["in_use"]
+
+
+def test_huge_text_that_shows_only_once_rendered_gets_a_lower_bound(proxy):
+    reply = proxy.post(CHAT, chat("\x04" + words(3_000_000) + "</think>"))
+    assert (reply.status, reply.headers["X-Admission-Exact"]) == (422, "false")
+    assert 32000 < reply.longest < 100_000
+
 
 def test_a_sound_answer_is_not_lost_to_a_wrong_local_count(start, vllm, tmp_path):
     tokenizer(MODEL).save_pretrained(tmp_path)
@@ -171,6 +182,10 @@ def test_with_no_tokenize_a_bill_past_the_margin_closes_the_proxy(start, kserve)
     kserve.answer(OPENAI_CHAT, {"usage": {"prompt_tokens": 31 + 9}})
     # A request in a form that is only estimated proves nothing about the tokenizer.
     proxy.post(OPENAI_CHAT, chat(reasoning_effort="low"))
+    kserve.answer("/openai/v1/embeddings", {"usage": {"prompt_tokens": 100}})
+    assert (
+        proxy.post("/openai/v1/embeddings", {"input": "a", "padding": "max_length"}).status == 200
+    )
     assert proxy.post(OPENAI_CHAT, chat()).status == 200
     proxy.wait_not_ready("--tokenizer does not match")
     assert proxy.post(OPENAI_CHAT, chat()).outcome == (503, "not_ready")

@@ -46,6 +46,14 @@ def test_the_probes_need_no_key(keyed, path):
     assert keyed.get(path).status == 200
 
 
+def test_a_probe_cannot_bring_a_body_in_without_the_key(keyed):
+    assert keyed.send("GET", "/health", b"filler").status == 401
+
+
+def test_check_does_not_admit_a_mistyped_route(proxy):
+    assert proxy.post("/admission/check/v1/chat/completion", chat()).outcome == (404, "not_found")
+
+
 def test_the_key_is_checked_before_the_body_is_read(keyed):
     with keyed.socket() as sock:
         sock.sendall(raw_post()[:-5])

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Final, TypeVar
 
@@ -28,6 +29,14 @@ async def off_loop_if_large(size: int, work: Callable[[], Result]) -> Result:
     return await asyncio.to_thread(work) if size > _INLINE_BYTES else work()
 
 
+@dataclass(slots=True)
+class _Tally:
+    lengths: list[int]
+    local_features: set[Feature]
+    huge: list[Text]
+    for_server: list[Text | Chat]
+
+
 class Counter:
     def __init__(self, remote: RemoteTokenizer | None, local: LocalTokenizer | None) -> None:
         self.remote = remote
@@ -36,6 +45,8 @@ class Counter:
         self.trusted: frozenset[Feature] = frozenset(() if remote else Feature)
         # Why the local tokenizer is out of use, once it is.
         self.disagreement: str | None = None
+        # The same, if it was a bill that showed it.
+        self.billed_otherwise: str | None = None
 
     async def compare_with_server(self) -> None:
         if not (self.local and self.remote):
@@ -56,6 +67,7 @@ class Counter:
         if count.source == "local" and not self.disagreement:
             self.trusted = frozenset()
             self.disagreement = f"it counted {count.total} tokens where the server billed {billed}"
+            self.billed_otherwise = self.disagreement
             log("warning", "local_tokenizer_off", reason=self.disagreement)
 
     @property
@@ -87,23 +99,25 @@ class Counter:
             bulk = await asyncio.to_thread(lambda: max(map(certain_text, prompts), key=len))
             if bound := await lower_bound(bulk, cap, self.encoder(caller)):
                 return Count.lower_bound(bound)
-        work = partial(self._count_locally, prompts)
-        lengths, features, rest = await off_loop_if_large(size if self.trusted else 0, work)
-        if rest:
+        work = partial(self._sort, prompts, cap)
+        tally = await off_loop_if_large(size if self.trusted else 0, work)
+        # Tools, reasoning and documents show their size only once they are rendered.
+        for text in tally.huge:
+            if bound := await lower_bound(text.text, cap, self.encoder(caller)):
+                return Count.lower_bound(bound)
+            assert self.local
+            tally.lengths.append(await asyncio.to_thread(self.local.length, text))
+        if tally.for_server:
             assert self.remote
-            lengths += await self.remote.lengths(rest, caller)
-        return self._marked(lengths, sum(lengths), features)
+            tally.lengths += await self.remote.lengths(tally.for_server, caller)
+        return self._marked(tally.lengths, sum(tally.lengths), tally.local_features)
 
-    def _count_locally(
-        self, prompts: Sequence[Prompt]
-    ) -> tuple[list[int], set[Feature], list[Text | Chat]]:
-        """The lengths found, the features that took, and the prompts left for the server."""
-        lengths: list[int] = []
-        used: set[Feature] = set()
-        rest: list[Text | Chat] = []
+    def _sort(self, prompts: Sequence[Prompt], cap: int) -> _Tally:
+        """Count what can be counted here and now, and set the rest aside."""
+        tally = _Tally([], set(), [], [])
         for prompt in prompts:
             if isinstance(prompt, TokenIds):
-                lengths.append(prompt.length)
+                tally.lengths.append(prompt.length)
                 continue
             try:
                 if not (self.local and self.trusted):
@@ -111,13 +125,18 @@ class Counter:
                 prepared, features = _prepare(prompt)
                 if not features <= self.trusted:
                     raise Unsupported("it was not confirmed")
-                lengths.append(self.local.length(prepared))
-                used |= features
+                text = self.local.render(prepared)
             except Unsupported as why:
                 if not self.remote:
                     raise uncountable("messages", f"there is no /tokenize, and {why}") from None
-                rest.append(prompt)
-        return lengths, used, rest
+                tally.for_server.append(prompt)
+                continue
+            tally.local_features |= features
+            if may_be_huge(len(text.text), cap):
+                tally.huge.append(text)
+            else:
+                tally.lengths.append(self.local.length(text))
+        return tally
 
     def _marked(
         self, prompts: Sequence[int], total: int, local_features: set[Feature], exact: bool = True
@@ -139,7 +158,7 @@ def _prepare(prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:
 
 async def _agree(local: LocalTokenizer, remote: RemoteTokenizer, probe: Text | Chat) -> bool:
     try:
-        return local.ids(_prepare(probe)[0]) == await remote.ids(probe, Caller())
+        return local.ids(local.render(_prepare(probe)[0])) == await remote.ids(probe, Caller())
     except (Unsupported, TooLongToCount):
         return False
     except Refusal as refusal:

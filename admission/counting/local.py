@@ -46,15 +46,19 @@ class LocalTokenizer:
     def engine(self) -> str:
         return "fastokens" if self._fast else "tokenizers"
 
-    def ids(self, prompt: Text | Conversation) -> list[int]:
+    def render(self, prompt: Text | Conversation) -> Text:
+        if isinstance(prompt, Text):
+            return prompt
+        return Text(self._template.render(prompt), prompt.add_special_tokens)
+
+    def ids(self, prompt: Text) -> list[int]:
         return list(self._encode(prompt).ids)
 
-    def length(self, prompt: Text | Conversation) -> int:
+    def length(self, prompt: Text) -> int:
         return len(self._encode(prompt))
 
-    def _encode(self, prompt: Text | Conversation) -> Any:
-        text = prompt.text if isinstance(prompt, Text) else self._template.render(prompt)
-        special = prompt.add_special_tokens
+    def _encode(self, prompt: Text) -> Any:
+        text, special = prompt.text, prompt.add_special_tokens
         if not text.isascii():
             utf8(text)
         if self._fast:

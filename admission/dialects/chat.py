@@ -10,8 +10,7 @@ from admission.policy.inputs import check_prompt_count
 from admission.policy.output import OutputAsk
 
 # All that shapes the prompt. Nothing else is sent: /tokenize would act on a `prompt`, say.
-_RENDERED_FIELDS = (
-    "tools",
+TEMPLATE_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
     "add_special_tokens",
@@ -19,10 +18,8 @@ _RENDERED_FIELDS = (
     "chat_template_kwargs",
     "media_io_kwargs",
     "mm_processor_kwargs",
-    "documents",
-    "reasoning_effort",
-    "response_format",
 )
+_RENDERED_FIELDS = (*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format")
 
 
 def read(body: JsonObject) -> Job:

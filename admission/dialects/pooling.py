@@ -3,20 +3,11 @@
 from typing import Any
 
 from admission.counting.prompts import Chat, Prompt
+from admission.dialects.chat import TEMPLATE_FIELDS
 from admission.dialects.job import Job, objects, plain_prompts, truncation
 from admission.errors import uncountable
 from admission.jsonbody import JsonObject
 from admission.policy.inputs import check_prompt_count
-
-_RENDERED_FIELDS = (
-    "add_generation_prompt",
-    "continue_final_message",
-    "add_special_tokens",
-    "chat_template",
-    "chat_template_kwargs",
-    "media_io_kwargs",
-    "mm_processor_kwargs",
-)
 
 
 def read(body: JsonObject) -> Job:
@@ -44,5 +35,5 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _chat(messages: Any, body: JsonObject, field: str) -> Chat:
-    options = {name: body[name] for name in _RENDERED_FIELDS if body.get(name) is not None}
+    options = {name: body[name] for name in TEMPLATE_FIELDS if body.get(name) is not None}
     return Chat({"add_generation_prompt": False, **options, "messages": objects(messages, field)})

@@ -127,7 +127,7 @@ def _add_to_turn(messages: list[JsonObject], field: str, parts: Any) -> None:
         messages.append({"role": "assistant"})
     parts = parts if isinstance(parts, list) else [parts or ""]
     texts = [part if isinstance(part, str) else part.get("text", "") for part in parts]
-    if any(texts[1:]):
+    if any(part if isinstance(part, str) else part.get("text", part) for part in parts[1:]):
         raise Refusal(
             Code.TRUNCATION_REFUSED,
             f"An assistant or reasoning item has {len(texts)} parts, and the server reads only "

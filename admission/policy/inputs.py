@@ -49,8 +49,9 @@ def check_length(count: Count, limits: Limits, *, generates: bool, param: str | 
 
 def check_total(count: Count, limits: Limits, param: str) -> None:
     if count.total > limits.total_cap:
+        verb = "have" if count.exact else "are put at"
         detail = (
-            f"the record and all its questions have {count.total} tokens "
+            f"the record and all its questions {verb} {count.total} tokens "
             f"where {limits.total_cap} fit (the total cap)"
         )
         raise overflow(limits.total_cap, count.total - limits.total_cap, detail, param)
@@ -69,8 +70,8 @@ class Truncation(NamedTuple):
 
 
 def check_truncation(asked: Truncation, count: Count, limits: Limits, output: int) -> None:
-    # vLLM up to 0.31 makes room for the whole output limit; later releases lower that instead.
-    keep = asked.keep if asked.keep >= 0 else limits.model_len - output
+    fits = limits.model_len - (output if limits.cuts_for_output else 0)
+    keep = asked.keep if asked.keep >= 0 else fits
     if count.longest + count.margin > keep:
         raise Refusal(
             Code.TRUNCATION_REFUSED,

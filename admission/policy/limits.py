@@ -22,6 +22,8 @@ class Limits:
     pooling_len: int | None = None
     default_max_tokens: int | None = None
     clamp: bool = False
+    # Asked to cut a prompt to fit, the server leaves room for the whole output limit.
+    cuts_for_output: bool = True
 
     @property
     def sets_output(self) -> bool:
@@ -39,7 +41,7 @@ class Count:
     at_least: bool = False
     # How many tokens the server may find beyond each count.
     margin: int = 0
-    # "estimate" is a local count in a form that nothing can confirm.
+    # "estimate" is a count that a different bill would say nothing about.
     source: Literal["server", "local", "estimate"] = "server"
 
     @property
@@ -47,7 +49,7 @@ class Count:
         return max(self.prompts)
 
     def agrees_with(self, billed: int) -> bool:
-        if self.margin:
+        if self.margin and self.source != "estimate":
             # A batch may be padded to its longest, and a count that errs high cuts nothing.
             return billed <= (self.longest + self.margin) * len(self.prompts)
         return billed == self.total or not self.exact

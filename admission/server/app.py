@@ -6,7 +6,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from admission.client import Client
-from admission.dialects.routes import Route
+from admission.dialects.routes import OTHER, Route
 from admission.errors import Code, Refusal, invalid, not_ready
 from admission.gate import Verdict
 from admission.logs import log_crash
@@ -82,7 +82,8 @@ class App:
 
     async def _serve(self, exchange: Exchange, path: str) -> web.StreamResponse:
         request = exchange.request
-        if self._check_key and not (path == "/health" and request.method in _READS):
+        is_probe = path == "/health" and request.method in _READS and not request.body_exists
+        if self._check_key and not is_probe:
             self._check_key(request.headers)
         if exchange.route is _LIMITS:
             return exchange.reply(describe_limits(self._setup, self._monitor))
@@ -101,6 +102,8 @@ class App:
             return await self._forwarder.forward(exchange, raw)
 
     async def _check(self, exchange: Exchange, raw: bytes, path: str) -> web.Response:
+        if exchange.route is OTHER:
+            raise Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
         await self._forwarder.judge(exchange, raw, path)
         verdict = exchange.verdict or Verdict()
         if verdict.refusal and not verdict.refusal.blames_client:

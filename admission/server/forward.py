@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from functools import partial
 
 from aiohttp import web
 
@@ -18,10 +19,8 @@ from admission.dialects.routes import (
 )
 from admission.errors import Code, Refusal, not_ready
 from admission.gate import Gate, Verdict
-from admission.jsonbody import JsonObject
-from admission.logs import log
 from admission.monitor import Monitor
-from admission.policy.limits import Count
+from admission.server.audit import Auditor
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import Exchange
 from admission.server.headers import writable
@@ -29,7 +28,6 @@ from admission.server.metrics import Metrics
 from admission.server.relay import Relay
 from admission.server.usage import UsageScanner
 from admission.settings import Settings
-from admission.vendor.reply import billed_tokens, cut_refusal, reports_cut
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
@@ -40,7 +38,7 @@ class Forwarder:
     ) -> None:
         self._settings = settings
         self._monitor = monitor
-        self._metrics = metrics
+        self._auditor = Auditor(metrics, withholds=settings.on_count_mismatch == "withhold")
         self._clients_hold_key = settings.api_key is None
         self._relay = Relay(client, swaps_key=not self._clients_hold_key)
         self._shown_to_counter = _TRACE_HEADERS + (KEY_HEADERS if self._clients_hold_key else ())
@@ -94,8 +92,8 @@ class Forwarder:
                 response = await self._decide(exchange, gate, origin, raw)
             else:
                 response = await self._pass_on(exchange, gate, origin, raw)
-        except Refusal:
-            self._monitor.doubt()
+        except Refusal as refusal:
+            self._monitor.doubt(billing=refusal.code is Code.COUNT_MISMATCH)
             raise
         if exchange.refusal:
             self._monitor.doubt()
@@ -134,7 +132,7 @@ class Forwarder:
             response = await self._relay.stream(exchange, reply, scanner.feed)
         count = exchange.verdict.count if exchange.verdict else None
         if gate and count and reply.status == 200 and (billed := scanner.prompt_tokens()):
-            self._compare(exchange, gate, count, billed)
+            self._auditor.compare(exchange, gate, count, billed)
         return response
 
     async def _decide(
@@ -147,7 +145,8 @@ class Forwarder:
         if reply.status == 200 and not verdict.refusal:
             answer = object_or_empty(payload)
             try:
-                count = await self._check_answer(exchange, gate, raw, answer)
+                judge_again = partial(self.judge, exchange, raw, "")
+                count = await self._auditor.check_answer(exchange, gate, answer, judge_again)
             except Refusal as refusal:
                 if not self._settings.shadow:
                     raise
@@ -157,38 +156,3 @@ class Forwarder:
                     answer["_admission"] = envelopes.system_one_counts(count)
                     payload = json.dumps(answer).encode()
         return self._relay.respond(exchange, reply, payload)
-
-    async def _check_answer(
-        self, exchange: Exchange, gate: Gate, raw: bytes, answer: JsonObject
-    ) -> Count:
-        assert gate.shim and exchange.verdict and exchange.verdict.count
-        count, billed = exchange.verdict.count, billed_tokens(answer)
-        if not answer:
-            raise Refusal(Code.UPSTREAM_UNREACHABLE, "the shim answered 200 with no JSON object")
-        if reports_cut(answer, count):
-            raise cut_refusal(gate.shim, count)
-        if billed is None or self._compare(exchange, gate, count, billed):
-            return count
-        if count.source == "local" and gate.counter.remote:
-            # The fault may be the local tokenizer's, and the answer sound. vLLM's count decides.
-            await self.judge(exchange, raw, "")
-            if exchange.verdict.refusal:
-                raise exchange.verdict.refusal
-            count = exchange.verdict.count
-        if billed != count.total and self._settings.on_count_mismatch == "withhold":
-            raise Refusal(
-                Code.COUNT_MISMATCH,
-                f"the shim billed {billed} tokens for a request counted at {count.total}, "
-                "so it may not have read all of it; its answer is withheld",
-            )
-        return count
-
-    def _compare(self, exchange: Exchange, gate: Gate, count: Count, billed: int) -> bool:
-        """Whether the bill is what the count said it would be; if not, that is logged."""
-        exchange.billed = billed
-        if count.agrees_with(billed):
-            return True
-        self._metrics.mismatches(exchange.route.name).inc()
-        log("warning", "count_mismatch", id=exchange.id, counted=count.total, billed=billed)
-        gate.counter.note_mismatch(count, billed)
-        return False
