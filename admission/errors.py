@@ -1,7 +1,7 @@
 """Every reason the proxy has for not passing a request on, and the status of each."""
 
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 
 class Code(StrEnum):
@@ -87,6 +87,11 @@ class Refusal(Exception):
     @property
     def blames_client(self) -> bool:
         return _FIXED_STATUS.get(self.code, 400) < 500
+
+    def detached(self) -> Self:
+        """Safe to keep: tracebacks would hold the request's body until a garbage collection."""
+        self.__context__ = None
+        return self.with_traceback(None)
 
     def status(self, *, too_long: int, invalid: int) -> int:
         """The HTTP status, given the two that depend on the settings and on the route."""

@@ -1,11 +1,12 @@
 """Parse, count, judge: a body goes in and a verdict comes out. The server and `check` share it."""
 
+import asyncio
 import json
 import re
 from dataclasses import dataclass, replace
 from functools import partial
 
-from admission.counting.counter import Counter, off_loop_if_large
+from admission.counting.counter import Counter
 from admission.counting.prompts import Caller
 from admission.counting.remote import TooLongToCount
 from admission.dialects.job import Job
@@ -20,8 +21,8 @@ from admission.vendor.billing import count_decision
 from admission.vendor.shim import Shim
 from admission.vendor.trim import check_not_cut
 
-# Parsing is about this much cheaper per byte than tokenizing.
-_PARSE_DISCOUNT = 32
+# Parsing less than this takes about a millisecond.
+_INLINE_PARSE_BYTES = 256 * 1024
 # A cap set far above the model length must not make the proxy tokenize that far.
 _ALWAYS_COUNTED = 32_000
 
@@ -81,16 +82,14 @@ class Gate:
                 verdict.count = Count.lower_bound(stopped.at_least)
                 check_length(verdict.count, self.limits, generates=False, param=None)
         except Refusal as refusal:
-            # Its traceback would keep the parsed body alive until the next garbage collection.
-            verdict.refusal = refusal.with_traceback(None)
+            verdict.refusal = refusal.detached()
         return verdict
 
     async def _judge_job(
         self, verdict: Verdict, route: VllmRoute, raw: bytes, caller: Caller
     ) -> None:
-        body, job = await off_loop_if_large(
-            len(raw) // _PARSE_DISCOUNT, partial(self._read, route, raw)
-        )
+        read = partial(self._read, route, raw)
+        body, job = await asyncio.to_thread(read) if len(raw) > _INLINE_PARSE_BYTES else read()
         caller = Caller(body.get("model"), caller.headers, caller.brings_key)
         count = await self.counter.count(job.prompts, caller, len(raw), self._counting_cap)
         if not job.exact:
@@ -128,7 +127,7 @@ class Gate:
         if route is OPENAI_DECISIONS and not shim.file.has("openai_request"):
             raise Refusal(Code.NOT_FOUND, "This release of the shim has no /v1/decisions.")
         read = partial(route.read, raw, content_type, shim)
-        decision = await off_loop_if_large(len(raw) // _PARSE_DISCOUNT, read)
+        decision = await asyncio.to_thread(read) if len(raw) > _INLINE_PARSE_BYTES else read()
         caller = Caller(shim.health.model, caller.headers)
         caps = self._counting_cap, self.limits.total_cap
         try:

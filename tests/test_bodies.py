@@ -157,6 +157,14 @@ def test_hostile_sizes_are_refused_in_bounded_memory_without_tokenizing_them(sta
     assert proxy.metric("admission_buffered_bytes") == 0
 
 
+def test_a_refusal_lets_go_of_the_body_at_once():
+    try:
+        parse_object(b"{broken")
+    except Refusal as refusal:
+        kept = refusal.detached()
+    assert (kept.__traceback__, kept.__context__) == (None, None)
+
+
 def test_many_long_questions_are_refused_without_counting_them_all(proxy, vllm):
     asked = {f"q{n}": {"type": "noul", "instructions": f"{n} {words(5000)}"} for n in range(1000)}
     reply = proxy.post(SYSTEM_ONE, {"state": "", "questions": asked})

@@ -39,10 +39,10 @@ class ChatTemplate:
 
             template = _compile_jinja_template(self._pretrained.get_chat_template())
             fixed = {**template.globals, **self._pretrained.special_tokens_map}
-            fixed |= {"tools": None, "documents": None}
+            fixed |= {"tools": None, "documents": None, "add_generation_prompt": True}
 
             def shortcut(chat: Conversation) -> str:
-                names = {**fixed, "messages": chat.messages, "add_generation_prompt": True}
+                names = {**fixed, "messages": chat.messages}
                 return "".join(template.root_render_func(template.new_context(names, shared=True)))
 
             probes = [prepare(one) for one in PROBES[Feature.CHAT] if isinstance(one, Chat)]

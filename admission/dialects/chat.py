@@ -19,7 +19,7 @@ TEMPLATE_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
-_RENDERED_FIELDS = (*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format")
+_RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
 
 
 def read(body: JsonObject) -> Job:
@@ -38,7 +38,11 @@ def read_batch(body: JsonObject) -> Job:
 
 def chat_prompt(messages: Any, options: JsonObject) -> Chat:
     """The /tokenize request that renders as the chat route does."""
-    request = {name: options[name] for name in _RENDERED_FIELDS if options.get(name) is not None}
+    request = {
+        name: value
+        for name, value in options.items()
+        if name in _RENDERED_FIELDS and value is not None
+    }
     request["messages"] = [_message(message) for message in objects(messages, "messages")]
     if request.get("tools") == []:
         del request["tools"]  # Chat reads it as None, and templates can tell the two apart.

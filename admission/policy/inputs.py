@@ -1,5 +1,6 @@
 """Whether a prompt fits."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from admission.errors import Code, Refusal, invalid, overflow
@@ -13,6 +14,7 @@ class Ceiling(NamedTuple):
     name: str
 
 
+@lru_cache(maxsize=32)
 def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
     """The tightest limit on one prompt."""
     length = limits.model_len

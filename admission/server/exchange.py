@@ -61,8 +61,7 @@ class Exchange:
         return json_response(body, status, self.headers())
 
     def refuse(self, refusal: Refusal, refusal_status: int) -> web.Response:
-        # The traceback would keep the request's body alive until the next garbage collection.
-        self.refusal = refusal.with_traceback(None)
+        self.refusal = refusal.detached()
         status = refusal.status(too_long=refusal_status, invalid=self.route.invalid_status)
         count = self.verdict.count if self.verdict else None
         response = self.reply(self.route.envelope(refusal, status, count), status)

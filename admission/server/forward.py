@@ -56,7 +56,7 @@ class Forwarder:
                 return None
             gate = self._monitor.gate_for(route)
         except Refusal as refusal:
-            exchange.verdict = Verdict(refusal=refusal.with_traceback(None))
+            exchange.verdict = Verdict(refusal=refusal.detached())
             return None
         shown = {
             name: writable(headers[name]) for name in self._shown_to_counter if name in headers
@@ -150,7 +150,7 @@ class Forwarder:
             except Refusal as refusal:
                 if not self._settings.shadow:
                     raise
-                exchange.verdict = Verdict(verdict.count, refusal.with_traceback(None))
+                exchange.verdict = Verdict(verdict.count, refusal.detached())
             else:
                 if exchange.route.envelope is envelopes.system_one and not self._settings.shadow:
                     answer["_admission"] = envelopes.system_one_counts(count)

@@ -27,9 +27,13 @@ def end_to_end(headers: CIMultiDictProxy[str], also_drop: tuple[str, ...] = ()) 
     for line in headers.getall("Connection", ()):
         dropped |= {name.strip().lower() for name in line.split(",")}
     return CIMultiDict(
-        [(name, writable(value)) for name, value in headers.items() if name.lower() not in dropped]
+        [
+            (name, value if value.isascii() else writable(value))
+            for name, value in headers.items()
+            if name.lower() not in dropped
+        ]
     )
 
 
 def writable(value: str) -> str:
-    return value if value.isascii() else value.translate(_SURROGATES_AS_LATIN_1)
+    return value.translate(_SURROGATES_AS_LATIN_1)

@@ -94,7 +94,7 @@ class Relay:
                     await response.write(piece)
                 watch(piece)
         except Refusal as failure:
-            exchange.refusal = failure.with_traceback(None)
+            exchange.refusal = failure.detached()
             _cut(exchange.request, reset=old_client)
         except (ConnectionError, TimeoutError):
             exchange.client_left = True
