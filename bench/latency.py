@@ -66,11 +66,11 @@ def added_to_chat(proxy: Server, direct: Server) -> Contender:
 
 
 def race(
-    contenders: Mapping[str, Contender], writer: Writer, tokens: int, rounds: int
+    contenders: Mapping[str, tuple[Contender, int]], writer: Writer, rounds: int
 ) -> dict[str, float]:
-    """Median milliseconds. The contenders take turns, and the first two rounds only warm up."""
+    """Median milliseconds of each, on texts of its size. They take turns; two rounds warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 2):
-        for name, contender in contenders.items():
+        for name, (contender, tokens) in contenders.items():
             seconds[name].append(contender(writer.tokens(tokens)))
     return {name: statistics.median(times[2:]) * 1000 for name, times in seconds.items()}

@@ -8,13 +8,22 @@ from matplotlib.figure import Figure
 
 from admission.commands.simulator import MODEL
 from bench import footprint, throughput
-from bench.latency import added_to_chat, added_to_decision, chat, one_call_per_question, post, race
+from bench.latency import (
+    Contender,
+    added_to_chat,
+    added_to_decision,
+    chat,
+    one_call_per_question,
+    post,
+    race,
+)
 from bench.pages import machine, publish, table
 from bench.processes import ROOT, SHIM, Server, proxy, python
 from bench.text import Writer
 
 _TOKENS = 30_000
 _ROUNDS = 21
+_GROWTH_ROUNDS = 9
 # Room for ten times the usual record.
 _MODEL_LEN = 400_000
 _LOCAL = ("--tokenizer", MODEL)
@@ -42,11 +51,8 @@ def main() -> None:
             "one call": lambda text: post(vllm, "/tokenize", chat(text)),
             "local chat": added_to_chat(chatting, instant),
         }
-        ms = race(contenders, writer, _TOKENS, _ROUNDS)
-        growth = [
-            *_growth("`/tokenize`", remote, shim, writer, ms["remote"]),
-            *_growth("`--tokenizer`", local, shim, writer, ms["local"]),
-        ]
+        ms = race({name: (one, _TOKENS) for name, one in contenders.items()}, writer, _ROUNDS)
+        growth = _growth({"`/tokenize`": remote, "`--tokenizer`": local}, shim, vllm, writer)
         rates = throughput.measure(vllm, writer)
         costs = [
             *footprint.at_rest(shim),
@@ -85,16 +91,29 @@ def _real_vllm() -> Server:
 
 
 def _growth(
-    how: str, server: Server, shim: Server, writer: Writer, usual: float
+    proxies: dict[str, Server], shim: Server, vllm: Server, writer: Writer
 ) -> list[list[str]]:
-    rows, memory = [], server.peak_megabytes()
-    for what, count, tokens in ("the questions", 80, _TOKENS), ("the record", 8, 10 * _TOKENS):
-        (ms,) = race({what: added_to_decision(server, shim, count)}, writer, tokens, 5).values()
-        peak = server.peak_megabytes()
-        rows.append(
-            [what, how, f"{ms:.1f} ms, {ms / usual:.1f}x", f"{peak:.0f} MB, {peak / memory:.1f}x"]
-        )
-    return rows
+    def tenfold(usual: Contender, larger: Contender, tokens: int) -> str:
+        ms = race({"usual": (usual, _TOKENS), "larger": (larger, tokens)}, writer, _GROWTH_ROUNDS)
+        return f"{ms['larger']:.1f} ms, {ms['larger'] / ms['usual']:.1f}x"
+
+    rows = []
+    for how, server in proxies.items():
+        memory, usual = server.peak_megabytes(), added_to_decision(server, shim, 8)
+        for what, count, tokens in ("the questions", 80, _TOKENS), ("the record", 8, 10 * _TOKENS):
+            time = tenfold(usual, added_to_decision(server, shim, count), tokens)
+            peak = server.peak_megabytes()
+            rows.append([what, how, time, f"{peak:.0f} MB, {peak / memory:.1f}x"])
+    one_call = one_call_per_question(vllm, 1)
+    return [
+        *rows,
+        [
+            "the record",
+            "one `/tokenize` call, no proxy",
+            tenfold(one_call, one_call, 10 * _TOKENS),
+            "",
+        ],
+    ]
 
 
 def _comparisons(ms: dict[str, float], rates: dict[str, float]) -> list[list[str]]:
