@@ -27,18 +27,18 @@ will, and refuses with a 422 what the server would otherwise trim in silence.
 
 other commands, each with its own --help:
   demo        show a trimmed record and its refusal, on a simulated vLLM
-  check FILE  judge a JSON Lines file of requests without running them
+  check FILE  list the requests in a JSON Lines file that would be refused
   doctor      test the chain of servers, and say which flag mends what is wrong"""
 _COMMANDS = {
     "demo": "Show a record trimmed by a shim and refused by the proxy, on a simulated vLLM.",
-    "check": "Judge a JSON Lines file of requests without running them.\n"
-    "Exits 0 if all fit, 1 if any would be refused, 2 if the file or the set-up is unusable.",
+    "check": "List the requests in a JSON Lines file that would be refused. None is run.\n"
+    "Exit status: 0 for no refusal, 1 for a refused or bad line, 2 if it could not check.",
     "doctor": "Test the shim, vLLM, the tokenizer and the limits, with one tiny real request.\n"
     "Exits 0 if all is well, and 1 if not.",
 }
 _SOURCES = """\
-Each setting is also a variable (--total-cap is ADMIT_TOTAL_CAP) and a key of the
---config file (total-cap). A flag wins over a variable, and that over the file."""
+Any setting can be given in three ways: --total-cap overrides the variable
+ADMIT_TOTAL_CAP, which overrides total-cap in the --config file."""
 # Each heading of --help, by the setting that it starts at.
 _HEADINGS = {
     "cap": "input limits",

@@ -93,15 +93,15 @@ class Settings(BaseSettings):
         frozen=True,
     )
 
-    cap: Positive = _setting(32000, "TOKENS", "most tokens in any one prompt")
+    cap: Positive = _setting(32000, "TOKENS", "the longest prompt admitted")
     total_cap: Positive | None = _setting(
-        None, "TOKENS", "most tokens in a decision request, its shared head once (default: the cap)"
+        None, "TOKENS", "the largest bill for one whole decision (default: the cap)"
     )
     max_model_len: Positive | None = _setting(
         None, "TOKENS", "the model's length, where the server reports none or a greater one"
     )
     tokenizer: str | None = _setting(
-        None, "NAME", "hub name or folder: count in-process; required where there is no /tokenize"
+        None, "NAME", "count in-process with this hub name or folder; KServe needs it"
     )
     refusal_status: Status = _setting(
         422, "{422,400}", "status of a refusal for length; older clients act only on 400"
@@ -110,16 +110,16 @@ class Settings(BaseSettings):
     upstream: Origin = _setting(
         "http://127.0.0.1:18091",
         "URL",
-        "the shim, or vLLM or KServe where there is no shim",
+        "the server directly behind: a shim, vLLM or KServe",
         validation_alias=AliasChoices("ADMIT_UPSTREAM", "ADMIT_UP"),
     )
     vllm: Origin | None = _setting(
         None, "URL", "where vLLM is (default: the shim's backend; without a shim, the upstream)"
     )
     upstream_api_key: Key | None = _setting(
-        None, "KEY", "key for the proxy's own calls, and for forwarded ones when --api-key is set"
+        None, "KEY", "key for the servers behind; under --api-key it replaces the client's"
     )
-    upstream_timeout: Seconds = _setting(600, "SECONDS", "longest silence from a server", gt=0)
+    upstream_timeout: Seconds = _setting(600, "SECONDS", "how long a server may send nothing", gt=0)
 
     shim: Path | None = _setting(
         None, "FILE", "the shim's Python file, imported unmodified to render its prompts"
@@ -128,7 +128,7 @@ class Settings(BaseSettings):
         None, "FILE", "the shim's config (default: serve_config.json beside the shim)"
     )
     shim_context_slack: Whole = _setting(
-        16, "TOKENS", "the shim's SHIM_CONTEXT_SLACK, which its /health omits", ge=0
+        16, "TOKENS", "the SHIM_CONTEXT_SLACK that the shim runs with", ge=0
     )
     on_count_mismatch: Literal["withhold", "warn"] = _setting(
         "withhold", "{withhold,warn}", "what to do with an answer billed otherwise than counted"
@@ -143,10 +143,10 @@ class Settings(BaseSettings):
     block_size: Positive | None = _setting(
         None,
         "TOKENS",
-        "prompts are padded to a multiple of it (default: 64 if VLLM_SPYRE_USE_CB=1)",
+        "the server rounds prompts up to whole blocks (default: 64 if VLLM_SPYRE_USE_CB=1)",
     )
     default_max_tokens: Positive | None = _setting(
-        None, "TOKENS", "what an unset output limit becomes, if it fits"
+        None, "TOKENS", "the output limit for requests that give none, room permitting"
     )
     excess_max_tokens: Literal["refuse", "clamp"] = _setting(
         "refuse", "{refuse,clamp}", "what to do with an output limit that does not fit"
@@ -156,12 +156,10 @@ class Settings(BaseSettings):
         None, "REGEX", "allow logits processors whose whole name matches (default: allow none)"
     )
     pass_: Annotated[Paths, NoDecode] = _setting(
-        (), "PATH", "forward exactly this route uncounted; repeatable"
+        (), "PATH", "let this exact path through with no count; repeatable"
     )
-    strict_routes: bool = _setting(
-        False, "", "refuse every POST that is neither counted nor named by --pass"
-    )
-    shadow: bool = _setting(False, "", "judge, log and measure, but forward everything unchanged")
+    strict_routes: bool = _setting(False, "", "allow POSTs only to counted routes and --pass paths")
+    shadow: bool = _setting(False, "", "a dry run: record each verdict, and enforce none")
 
     host: str = _setting("127.0.0.1", "ADDRESS", "address to listen on", min_length=1)
     port: Whole = _setting(18092, "PORT", "port to listen on", ge=0, le=65535)

@@ -1,4 +1,4 @@
-"""`make soak`: mixed requests while the shim and vLLM are killed and restarted.
+"""`make soak`: a long run of mixed requests, in front of servers that keep dying.
 
 The shim comes back with another limit each time, which is when a cut is likeliest to slip through.
 Exits 1 if a promise was broken, and writes its figures into docs/guarantees.md.

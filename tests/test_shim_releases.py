@@ -1,4 +1,4 @@
-"""The later generations of the shim, the readiness probe, and the check of the reply."""
+"""The shim's later releases, and what the proxy makes of a shim's bills."""
 
 import json
 

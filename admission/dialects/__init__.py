@@ -1,1 +1,1 @@
-"""One module per wire API, and the route table that names them."""
+"""How each API spells a request and an error, and which path belongs to which."""

@@ -1,4 +1,4 @@
-"""Generated conversations in the chat, Responses and Messages forms."""
+"""Hypothesis strategies for a conversation, in each of the three APIs that take one."""
 
 import json
 
