@@ -5,7 +5,9 @@
 The server must serve SmolLM2-135M-Instruct as "smol", with tool calling on.
 """
 
+import json
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -92,6 +94,20 @@ def test_the_bill_is_found_in_each_kind_of_stream(proxy, path, body):
     named = reply.headers["X-Request-Id"]
     (line,) = eventually(lambda: [line for line in proxy.events("request") if line["id"] == named])
     assert line["billed_tokens"] == reply.total
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_the_engine(proxy, generating, stream):
+    def generated():
+        return generating.metric("vllm:generation_tokens_total")
+
+    before, asked = generated(), 4000
+    body = completion(max_tokens=asked, ignore_eos=True, stream=stream)
+    with closing(proxy.connect()) as client:
+        client.request("POST", COMPLETIONS, json.dumps(body), {"Content-Type": "application/json"})
+        eventually(lambda: generating.metric("vllm:num_requests_running") == 1)
+    eventually(lambda: generating.metric("vllm:num_requests_running") == 0)
+    assert generated() - before < asked
 
 
 @pytest.fixture(scope="module")

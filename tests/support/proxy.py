@@ -109,6 +109,15 @@ class Endpoint:
             "POST", path, payload, {"Content-Type": "application/json", **(headers or {})}
         )
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
 
 class Proxy(Endpoint):
     def __init__(self, *flags, env=None, command=COMMAND):
@@ -147,13 +156,4 @@ class Proxy(Endpoint):
     def wait_not_ready(self, naming=""):
         return eventually(
             lambda: naming in (why := self.get("/readyz").json.get("reason", "")) and why
-        )
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
         )
