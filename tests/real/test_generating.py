@@ -7,7 +7,6 @@ The server must serve SmolLM2-135M-Instruct as "smol", with tool calling on.
 
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -27,6 +26,7 @@ from tests.support.requests import (
     completion,
     decision,
 )
+from tests.support.wire import raw_post
 
 
 @pytest.fixture(scope="module")
@@ -102,9 +102,9 @@ def test_a_client_that_leaves_stops_the_engine(proxy, generating, stream):
         return generating.metric("vllm:generation_tokens_total")
 
     before, asked = generated(), 4000
-    body = completion(max_tokens=asked, ignore_eos=True, stream=stream)
-    with closing(proxy.connect()) as client:
-        client.request("POST", COMPLETIONS, json.dumps(body), {"Content-Type": "application/json"})
+    body = json.dumps(completion(max_tokens=asked, ignore_eos=True, stream=stream)).encode()
+    with proxy.socket() as sock:
+        sock.sendall(raw_post(body=body, extra="Content-Type: application/json\r\n"))
         eventually(lambda: generating.metric("vllm:num_requests_running") == 1)
     eventually(lambda: generating.metric("vllm:num_requests_running") == 0)
     assert generated() - before < asked
