@@ -9,12 +9,13 @@ demo: .venv/run
 	@$(BIN)/admission-proxy demo
 
 test: .venv/dev
-	$(PYTEST)
+	$(PYTEST) --numprocesses 3 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
 test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready

@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 import uvloop
 
 from admission import __version__
+from admission.config.settings import Settings, flag_of
+from admission.config.sources import load_settings, unknown_variables
 from admission.errors import BadSetting
 from admission.logs import log, printable
-from admission.settings import Settings, flag_of
-from admission.sources import load_settings, unknown_variables
-from admission.startup import Setup
 
 _PROGRAM = "admission-proxy"
 _ABOUT = """\
@@ -127,17 +126,17 @@ def _run(command: str, options: dict[str, Any]) -> int:
         return uvloop.run(demo(keep=options.get("keep", False)))
     if unknown := unknown_variables():
         log("warning", "unknown_variables", ignored=unknown)
-    setup = Setup.load(settings_from(options))
+    settings = settings_from(options)
     if command == "check":
         from admission.commands.check import check
 
         as_json = options.get("as_json", False)
-        return uvloop.run(check(setup, options["file"], options.get("route"), as_json=as_json))
+        return uvloop.run(check(settings, options["file"], options.get("route"), as_json=as_json))
     if command == "doctor":
         from admission.commands.doctor import doctor
 
-        return uvloop.run(doctor(setup))
+        return uvloop.run(doctor(settings))
     from admission.server.lifecycle import serve
 
-    uvloop.run(serve(setup))
+    uvloop.run(serve(settings))
     return 0

@@ -1,13 +1,17 @@
 """The one HTTP client, set up to add nothing, hide nothing and never resend a POST by itself."""
 
 import asyncio
+import ipaddress
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from types import TracebackType
 from typing import Self
 
 import aiohttp
+from yarl import URL
 
 from admission.errors import Code, Refusal
 from admission.jsonbody import JsonObject
@@ -26,12 +30,20 @@ class Answer:
     status: int
     # Empty unless the reply was a JSON object.
     body: JsonObject
+    headers: Mapping[str, str]
+
+    @property
+    def complaint(self) -> str:
+        """What an error reply says, in any of the shapes that the servers give one."""
+        error = self.body.get("error") or self.body.get("message")
+        return str(error.get("message") if isinstance(error, dict) else error or "")
 
 
 class Client:
     def __init__(self, timeout: float, api_key: str | None = None) -> None:
-        self.timeout = timeout
-        self.credentials = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.configure(timeout, api_key)
+        # When each origin last sent anything, by the monotonic clock.
+        self.heard: dict[str, float] = {}
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
@@ -42,6 +54,10 @@ class Client:
             max_field_size=MAX_HEADER_BYTES,
             max_headers=MAX_HEADERS,
         )
+
+    def configure(self, timeout: float, api_key: str | None) -> None:
+        self.timeout = timeout
+        self.credentials = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -56,14 +72,16 @@ class Client:
 
     async def call(
         self,
-        url: str,
+        origin: str,
+        path: str,
         payload: bytes | None = None,
         *,
+        method: str = "GET",
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Answer:
-        """Make a call of the proxy's own: a GET, or a POST of JSON."""
-        method, sent = "GET", {**(headers or {}), **self.credentials}
+        """Make a call of the proxy's own. With a payload, it is a POST of JSON."""
+        url, sent = origin + path, {**(headers or {}), **self.credentials}
         if payload is not None:
             method, sent["Content-Type"] = "POST", "application/json"
         patience = min(timeout or self.timeout, self.timeout)
@@ -77,7 +95,8 @@ class Client:
                 raw = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise connection_failure(url, error, patience) from None
-        return Answer(reply.status, object_or_empty(raw))
+        self.heard[origin] = time.monotonic()
+        return Answer(reply.status, object_or_empty(raw), reply.headers)
 
 
 def object_or_empty(raw: bytes) -> JsonObject:
@@ -97,3 +116,13 @@ def connection_failure(where: str, error: Exception, patience: float) -> Refusal
     else:
         why = f"{where} broke off or did not speak HTTP ({type(error).__name__})"
     return Refusal(Code.UPSTREAM_UNREACHABLE, why)
+
+
+@cache
+def is_loopback(origin: str) -> bool:
+    host = URL(origin).host or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

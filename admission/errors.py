@@ -1,5 +1,7 @@
 """Every reason the proxy has for not passing a request on, and the status of each."""
 
+import re
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
@@ -88,6 +90,25 @@ class Refusal(Exception):
     def blames_client(self) -> bool:
         return _FIXED_STATUS.get(self.code, 400) < 500
 
+    @property
+    def over(self) -> int | None:
+        """How many tokens over a limit the request is, if that is known."""
+        return (self.excess.tokens or None) if self.excess else None
+
+    def renaming(self, names: Mapping[str, str]) -> Self:
+        """Restate an error about a request of the proxy's own in the fields of the client's."""
+        if not (names and self.blames_client):
+            return self
+        error = (self.server_body or {}).get("error") or {}
+        param = str(self.param or error.get("param") or "")
+        self.param = names.get(re.split(r"[.\[]", param)[0], param) or None
+        # Only a name in quotes or in a path is a field. The same word may be plain English.
+        field = rf"(?<=[`'\".=])({'|'.join(names)})\b"
+        self.message = re.sub(field, lambda found: names[found[1]], self.message)
+        if self.server_body:
+            self.server_body = {"error": {**error, "message": self.message, "param": self.param}}
+        return self
+
     def detached(self) -> Self:
         """Safe to keep: tracebacks would hold the request's body until a garbage collection."""
         self.__context__ = None
@@ -106,6 +127,24 @@ def invalid(message: str, param: str | None = None) -> Refusal:
 
 def uncountable(param: str, why: str) -> Refusal:
     return Refusal(Code.UNCOUNTABLE, f"`{param}` cannot be counted: {why}.", param=param)
+
+
+def dropped(param: str, what: str, mend: str) -> Refusal:
+    """The server would leave out something that the client sent for the model to read."""
+    message = f"The server would drop `{param}` unread: {what}. {mend}"
+    return Refusal(Code.TRUNCATION_REFUSED, message, param=param)
+
+
+def not_guarded(path: str, why: str = "") -> Refusal:
+    return Refusal(
+        Code.ROUTE_NOT_GUARDED,
+        "The proxy does not count what is sent to this route, so the server could trim it "
+        f"unseen. {why}To forward it all the same, start the proxy with --pass {path[:200]}",
+    )
+
+
+def count_failed(why: str) -> Refusal:
+    return Refusal(Code.COUNT_FAILED, f"could not count the prompt: {why}")
 
 
 def not_ready(why: str) -> Refusal:

@@ -1,156 +1,200 @@
-"""Parse, count, judge: a body goes in and a verdict comes out. The server and `check` share it."""
+"""Parse, count, judge: a request goes in and a verdict comes out. Every command shares it."""
 
-import asyncio
-import json
-import re
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from admission.counting.counter import Counter
+from admission import workers
+from admission.backends.base import Lesson, Site, Tally
+from admission.backends.routes import Route, Router
+from admission.backends.watch import Watch
+from admission.client import Client
+from admission.config.rules import Rules
+from admission.config.settings import Cap, Settings
+from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Caller
-from admission.counting.remote import TooLongToCount
-from admission.dialects.job import Job
-from admission.dialects.routes import OPENAI_DECISIONS, DecisionRoute, VllmRoute
-from admission.errors import Code, Refusal, invalid, not_ready
-from admission.jsonbody import JsonObject, parse_object
+from admission.errors import Refusal, invalid, uncountable
+from admission.jsonbody import encode
+from admission.model import Admit, Job, Refuse, Verdict
 from admission.policy.fields import check_fields
 from admission.policy.inputs import check_length, check_total, check_truncation
-from admission.policy.limits import Count, Limits
-from admission.policy.output import OutputLimit, decide_output
-from admission.vendor.billing import count_decision
-from admission.vendor.shim import Shim
-from admission.vendor.trim import check_not_cut
+from admission.policy.limits import UNLIMITED, Count, Limits, Window
+from admission.policy.output import OutputAsk, OutputLimit, decide_output, write_limit
 
-# Parsing less than this takes about a millisecond.
-_INLINE_PARSE_BYTES = 256 * 1024
 # A cap set far above the model length must not make the proxy tokenize that far.
 _ALWAYS_COUNTED = 32_000
+# How far counting goes for an API whose clients need the true size of a prompt that is refused.
+_TRUE_SIZE_REACH = 250_000
+_LONGEST_MODEL_NAME = 4096
+
+
+def _hold_nothing(size: int) -> None:
+    pass
 
 
 @dataclass(slots=True)
-class Verdict:
-    """Filled in as judging goes on, so that a refusal keeps the count that led to it."""
+class Request:
+    """A body, and what the gate must know of who sent it."""
 
-    count: Count | None = None
-    refusal: Refusal | None = None
-    output: OutputLimit | None = None
-    # The body to forward, if not the one received.
-    rewritten: bytes | None = None
-
-    def summary(self) -> JsonObject:
-        count, refusal = self.count, self.refusal
-        return {
-            "admit": refusal is None,
-            "prompt_tokens": count.longest if count else None,
-            "total_tokens": count.total if count else None,
-            "max_tokens": self.output.tokens if self.output else None,
-            "exact": count.exact if count else None,
-            "code": refusal.code if refusal else None,
-            "limit": refusal.limit if refusal else None,
-            "over": (refusal.excess.tokens or None) if refusal and refusal.excess else None,
-            "message": refusal.message if refusal else None,
-        }
+    body: bytes
+    content_type: str = "application/json"
+    # What the server is shown when it is asked for a count.
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # The server's key is the client's to send, so a 401 is the client's to see.
+    brings_key: bool = False
+    # This client's own cap, if it has one.
+    cap: Cap | None = None
+    # Is told of the memory that judging takes up, and with a negative size, gives back.
+    hold: Callable[[int], None] = _hold_nothing
+    # Count to the end, however long the prompt is.
+    true_size: bool = False
+    may_count_locally: bool = True
 
 
-@dataclass(frozen=True)
 class Gate:
-    configured_limits: Limits
-    counter: Counter
-    shim: Shim | None = None
-    allowed_processors: re.Pattern[str] | None = None
-    # KServe's Hugging Face backend ignores max_completion_tokens.
-    reads_only_max_tokens: bool = False
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.configure(site.settings)
+        self.watch = Watch(site)
 
-    @property
-    def limits(self) -> Limits:
-        limits, remote = self.configured_limits, self.counter.remote
-        if remote and remote.model_len and remote.model_len < limits.model_len:
-            return replace(limits, model_len=remote.model_len)
-        return limits
+    def configure(self, settings: Settings) -> None:
+        """Put new settings in force. If they are bad, it raises and changes nothing."""
+        self.rules = Rules(settings)
+        self._router = Router(settings.pass_, strict=settings.strict_routes)
+        self.site.settings = settings
+        self.site.client.configure(settings.upstream_timeout, _upstream_key(settings))
 
-    async def judge(
-        self, route: VllmRoute | DecisionRoute, raw: bytes, content_type: str, caller: Caller
-    ) -> Verdict:
-        verdict = Verdict()
+    def route(self, method: str, raw_path: str, *, has_body: bool = True) -> Route:
+        return self._router.resolve(self.watch.state, method, raw_path, has_body)
+
+    async def judge(self, route: Route, request: Request) -> Verdict:
+        count, held = Count.none(), 0
         try:
+            if route.barrier:
+                raise route.barrier
+            if route.api.read is None:
+                return Admit(count, request.body)
+            job, tally = await self._read(route, request)
+            if tally is None:
+                return Admit(count, request.body)
+            request.hold(tally.weight)
+            held = tally.weight
+            count, window = await _finish(job, tally)
+            limits = self.rules.limits(window, request.cap)
+            await tally.check_uncut(count, limits)
+            output = _apply_rules(job, count, limits)
+            body = request.body
+            if output and job.output:
+                rewrite = partial(_with_limit, route, request, job.output, output)
+                body = await workers.run(len(body), rewrite)
+            return Admit(count, body, output, job.may_cut)
+        except Refusal as refusal:
+            return Refuse(refusal.detached(), count)
+        finally:
+            request.hold(-held)
+
+    async def confirm(self, route: Route, request: Request, admit: Admit, billed: int) -> Verdict:
+        """Judge again after an odd bill, if the fault may be the local tokenizer's.
+
+        The tokenizer is given up only if the server's own count of the same request differs.
+        """
+        count, counter = admit.count, route.backend.counter
+        if count.source != "local" or not counter:
+            return admit
+        if not counter.remote:
+            counter.give_up_local(
+                f"it counted {count.total} tokens where the server billed {billed}"
+            )
+            self.watch.doubt()
+            return admit
+        again = await self.judge(route, replace(request, may_count_locally=False))
+        if again.count and again.count.total != count.total:
+            theirs = again.count.total
+            counter.give_up_local(f"it counted {count.total} tokens where /tokenize gave {theirs}")
+        return again
+
+    async def _read(self, route: Route, request: Request) -> tuple[Job[Any], Tally | None]:
+        caller = Caller(None, request.headers, request.brings_key)
+        while True:
             try:
-                if isinstance(route, DecisionRoute):
-                    await self._judge_decision(verdict, route, raw, content_type, caller)
-                else:
-                    await self._judge_job(verdict, route, raw, caller)
-            except TooLongToCount as stopped:
-                verdict.count = Count.lower_bound(stopped.at_least)
-                check_length(verdict.count, self.limits, generates=False, param=None)
-        except Refusal as refusal:
-            verdict.refusal = refusal.detached()
-        return verdict
+                work = partial(self._read_now, route, request, caller)
+                return await workers.run(len(request.body), work)
+            except Lesson as lesson:
+                learn = lesson.learn
+            # Out here the exception is gone, and the parsed body with it.
+            await learn(caller)
 
-    async def _judge_job(
-        self, verdict: Verdict, route: VllmRoute, raw: bytes, caller: Caller
-    ) -> None:
-        read = partial(self._read, route, raw)
-        body, job = await asyncio.to_thread(read) if len(raw) > _INLINE_PARSE_BYTES else read()
-        caller = Caller(body.get("model"), caller.headers, caller.brings_key)
-        count = await self.counter.count(job.prompts, caller, len(raw), self._counting_cap)
-        if not job.exact:
-            count = replace(count, exact=False, source="estimate")
-        verdict.count = count
-
-        limits, ask = self.limits, job.output
-        check_length(count, limits, generates=ask is not None, param=job.param)
-        output = decide_output(ask, count, limits) if ask else None
-        if job.truncation:
-            asked = (ask.tokens or ask.unset_means or 0) if ask else 0
-            check_truncation(job.truncation, count, limits, output.tokens if output else asked)
-        verdict.output = output = output or self._copy_for_kserve(body, job)
-        if output:
-            body.update(dict.fromkeys(job.output_fields, output.tokens))
-            verdict.rewritten = json.dumps(body, separators=(",", ":")).encode()
-
-    def _read(self, route: VllmRoute, raw: bytes) -> tuple[JsonObject, Job]:
-        body = parse_object(raw)
-        check_fields(body, self.allowed_processors)
-        return body, route.read(body)
-
-    def _copy_for_kserve(self, body: JsonObject, job: Job) -> OutputLimit | None:
-        ask = job.output
-        if not (self.reads_only_max_tokens and ask and ask.param == "max_completion_tokens"):
-            return None
-        differs = body.get("max_tokens") != ask.tokens
-        return OutputLimit(ask.tokens, "copied") if ask.tokens and differs else None
-
-    async def _judge_decision(
-        self, verdict: Verdict, route: DecisionRoute, raw: bytes, content_type: str, caller: Caller
-    ) -> None:
-        shim = self.shim
-        assert shim, "the monitor hands out a gate for decisions only with a shim"
-        if route is OPENAI_DECISIONS and not shim.file.has("openai_request"):
-            raise Refusal(Code.NOT_FOUND, "This release of the shim has no /v1/decisions.")
-        read = partial(route.read, raw, content_type, shim)
-        decision = await asyncio.to_thread(read) if len(raw) > _INLINE_PARSE_BYTES else read()
-        caller = Caller(shim.health.model, caller.headers)
-        caps = self._counting_cap, self.limits.total_cap
-        try:
-            count = await count_decision(decision, shim, self.counter, caller, *caps)
-        except Refusal as refusal:
-            raise _in_the_shims_terms(refusal, shim) from None
-        verdict.count = count
-        if not count.at_least and count.longest <= self.limits.cap:
-            # First, since a client that shortens to the model's length would be refused again.
-            await check_not_cut(decision, count, shim, self.counter.encoder(caller))
-        check_length(count, self.limits, generates=True, param="input")
-        check_total(count, self.limits, "questions")
-
-    @property
-    def _counting_cap(self) -> int:
-        limits = self.configured_limits
-        return min(limits.cap, max(limits.model_len, _ALWAYS_COUNTED))
+    def _read_now(
+        self, route: Route, request: Request, caller: Caller
+    ) -> tuple[Job[Any], Tally | None]:
+        """The parsed body does not outlive this call, since it can take many times its bytes."""
+        api, backend = route.api, route.backend
+        body = backend.parse(api, request.body, request.content_type)
+        check_fields(body, self.rules.settings.logits_processor_pattern)
+        job = backend.read(api, body)
+        if not job.prompts:
+            return job, None
+        if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:
+            raise invalid("`model` must be the name of a model.", "model")
+        cap, total_cap = self.rules.caps(request.cap)
+        reach = min(cap, max(backend.longest_model_len, _ALWAYS_COUNTED))
+        if request.true_size:
+            reach = UNLIMITED
+        elif job.needs_true_size:
+            reach = max(reach, _TRUE_SIZE_REACH)
+        caller.model, caller.reach, caller.total_reach = job.model, reach, total_cap
+        caller.may_count_locally = request.may_count_locally
+        job.may_cut = backend.holds_reply(api, job)
+        tally = backend.tally(api, job, caller, len(request.body))
+        job.prompts = ()
+        return job, tally
 
 
-def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
-    """Restate an error of vLLM's. The model name was the shim's choice, not the client's."""
-    if refusal.server_body is None:
-        return refusal
-    if refusal.server_status == 404:
-        return not_ready(f"vLLM does not serve {shim.health.model!r}, the model the shim asks for")
-    return invalid(refusal.message)
+@asynccontextmanager
+async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterator[Gate]:
+    """Load all that can be loaded before a server is asked. A fault here is a BadSetting.
+
+    `may_run` allows a tiny request to be run on the model, to test a count.
+    """
+    tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
+    async with Client(settings.upstream_timeout, _upstream_key(settings)) as client:
+        yield Gate(Site(settings, client, tokenizer, may_run))
+
+
+async def _finish(job: Job[Any], tally: Tally) -> tuple[Count, Window]:
+    try:
+        count, window = await tally.finish()
+    except Refusal as refusal:
+        raise refusal.renaming(job.renamed or {}) from None
+    if not job.exact:
+        count = replace(count, exact=False, source="estimate")
+    return count, window
+
+
+def _apply_rules(job: Job[Any], count: Count, limits: Limits) -> OutputLimit | None:
+    ask = job.output
+    generates = job.answers or ask is not None
+    check_length(count, limits, generates=generates, param=job.param, name_of=job.name_of)
+    if count.at_least:
+        raise uncountable(job.param, f"the server stopped counting at {count.longest - 1} tokens")
+    if job.total_param:
+        check_total(count, limits, job.total_param)
+    output = decide_output(ask, count, limits) if ask else None
+    if job.truncation:
+        asked = (ask.tokens or ask.unset_means or 0) if ask else 0
+        tokens = output.tokens if output else asked
+        check_truncation(job.truncation, count, limits, tokens, job.name_of)
+    return output
+
+
+def _with_limit(route: Route, request: Request, ask: OutputAsk, output: OutputLimit) -> bytes:
+    body = route.backend.parse(route.api, request.body, request.content_type)
+    write_limit(body, ask, output.tokens)
+    return encode(body)
+
+
+def _upstream_key(settings: Settings) -> str | None:
+    key = settings.upstream_api_key
+    return key.get_secret_value() if key else None

@@ -1,6 +1,8 @@
 """Parse a body as the servers behind will, within bounds on its depth and its size in memory."""
 
 import json
+import sys
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -12,15 +14,18 @@ MAX_DEPTH = 200
 # Parsed, `[],` takes twenty times its bytes, so the limit on bytes does not bound memory.
 MAX_NODES = 3_000_000
 
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
-def parse_object(raw: bytes) -> JsonObject:
+def parse_object(
+    raw: bytes, make_object: Callable[[list[tuple[str, Any]]], JsonObject] | None = None
+) -> JsonObject:
     try:
         check_structure(raw)
         # Faster parsers differ on byte-order marks, NaN and surrogates, and so on the prompt.
-        body = json.loads(raw)
+        body = json.loads(raw, object_pairs_hook=make_object)
     except ValueError as error:
         raise invalid(f"The request body is not JSON: {error}") from None
     if not isinstance(body, dict):
@@ -32,7 +37,9 @@ def check_structure(raw: bytes) -> None:
     """Refuse JSON that is too deep or has too many parts, without building any of it."""
     if len(raw) <= MAX_NODES and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return
-    text = raw.decode(json.detect_encoding(raw), "surrogatepass").encode("ascii", "replace")
+    text, encoding = raw, json.detect_encoding(raw)
+    if not encoding.startswith("utf-8"):
+        text = raw.decode(encoding, "surrogatepass").encode("ascii", "replace")
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     _check_nodes(marks.count(b'"') // 2)
     # Every other piece between quotes is outside a string. Most strings are empty by now.
@@ -47,6 +54,28 @@ def check_structure(raw: bytes) -> None:
 def _check_nodes(nodes: int) -> None:
     if nodes > MAX_NODES:
         raise invalid(f"The JSON has {nodes} or more keys and values; the limit is {MAX_NODES}.")
+
+
+def encode(value: Any) -> bytes:
+    """As ASCII, in which a lone surrogate stays the escape that the client sent."""
+    return _COMPACT.encode(value).encode()
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Every string, number, boolean and null in a parsed value."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def footprint(value: Any) -> int:
+    """The bytes of memory that a parsed value takes."""
+    size = sys.getsizeof(value)
+    if isinstance(value, dict):
+        return size + sum(map(footprint, value)) + sum(map(footprint, value.values()))
+    return size + sum(map(footprint, value)) if isinstance(value, list) else size
 
 
 def utf8(text: str) -> bytes:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import psutil
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 from bench.latency import chat, post, questions
 from bench.processes import SHIM, Server, proxy
 from bench.text import Writer

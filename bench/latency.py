@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-from admission.commands.simulator import MODEL
-from admission.vendor.loader import load_shim
+from admission.backends.shim.loader import load_shim
+from admission.testing.simulator import MODEL
 from bench.processes import SHIM, Server
 from bench.text import Writer
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 from bench import footprint, throughput
 from bench.latency import (
     Contender,

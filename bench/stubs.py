@@ -11,7 +11,7 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 
 _HOP = ("Host", "Content-Length", "Connection", "Transfer-Encoding")
 

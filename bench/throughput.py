@@ -8,7 +8,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 from bench.latency import chat
 from bench.processes import Server, free_port, proxy, python
 from bench.text import Writer

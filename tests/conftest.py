@@ -1,9 +1,14 @@
+import asyncio
 import resource
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from admission import gate, logs
+from admission.backends import watch
+from tests.support import inprocess
 from tests.support.proxy import Proxy
 from tests.support.servers import ShimServer, Vllm
 
@@ -45,9 +50,39 @@ class Stack:
         return shim.start()
 
     def proxy(self, behind, *flags, ready=True, **options):
-        upstream = getattr(behind, "flags", ["--upstream", behind.url]) if behind else []
-        proxy = self._exits.enter_context(Proxy(*upstream, *flags, **options))
+        """The real entry point, in a process of its own."""
+        proxy = self._exits.enter_context(Proxy(*_flags_for(behind), *flags, **options))
         return proxy.wait_ready() if ready else proxy
+
+
+def _flags_for(behind):
+    return getattr(behind, "flags", ["--upstream", behind.url]) if behind else []
+
+
+_load_tokenizer = cache(gate.LocalTokenizer)
+
+
+@pytest.fixture(autouse=True)
+def _quick_in_process(monkeypatch):
+    monkeypatch.setattr(gate, "LocalTokenizer", _load_tokenizer)
+    monkeypatch.setattr(watch, "_POLL_SECONDS", 0.2)
+    monkeypatch.setattr(watch, "_LEAST_POLL_SECONDS", 0.02)
+
+
+@pytest.fixture
+async def serve(aiohttp_raw_server, monkeypatch):
+    """Starts a proxy in this process."""
+    monkeypatch.setattr(logs, "write", lambda lines: inprocess.log_lines.get().extend(lines))
+    async with AsyncExitStack() as exits:
+
+        async def serve(behind, *flags, ready=True, env=None):
+            flags = [*_flags_for(behind), *flags]
+            # In a task, so that each proxy has a context, and a log, of its own.
+            starting = inprocess.Proxy.start(exits, aiohttp_raw_server, flags, env)
+            proxy = await asyncio.create_task(starting)
+            return await proxy.wait_ready() if ready else proxy
+
+        yield serve
 
 
 @pytest.fixture
@@ -75,6 +110,6 @@ def vllm(shared_vllm):
     shared_vllm.instead.clear()
 
 
-@pytest.fixture(scope="module")
-def proxy(shared, shared_vllm):
-    return shared.proxy(shared_vllm, "--cap", 500)
+@pytest.fixture
+async def proxy(serve, shared_vllm):
+    return await serve(shared_vllm, "--cap", 500)

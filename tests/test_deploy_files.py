@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from admission.cli import parse_arguments, settings_from
-from admission.settings import Settings, variable_of
-from admission.spyre import read_hardware
+from admission.config.settings import Settings, variable_of
+from admission.config.spyre import read_hardware
 from tests.support.deploy import (
     DEPLOY,
     MANIFESTS,
@@ -88,9 +88,9 @@ def test_both_spyre_containers_get_the_same_shapes():
     )
 
 
-def test_the_alerts_read_metrics_that_exist(proxy):
-    proxy.post(CHAT, chat())
+async def test_the_alerts_read_metrics_that_exist(proxy):
+    await proxy.post(CHAT, chat())
     named = set(re.findall(r"admission_\w+", (DEPLOY / "prometheus/alerts.yaml").read_text()))
-    exposed = set(re.findall(r"(?m)^admission_\w+", proxy.get("/metrics").body.decode()))
+    exposed = set(re.findall(r"(?m)^admission_\w+", (await proxy.get("/metrics")).body.decode()))
     assert len(named) == 3
     assert named <= exposed

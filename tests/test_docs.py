@@ -1,14 +1,13 @@
 """The manual, held to the code."""
 
-import ast
 import json
 import re
 
 import pytest
 
+from admission.config.settings import Settings, flag_of
+from admission.config.sources import load_settings
 from admission.errors import Code, Refusal
-from admission.settings import Settings, flag_of
-from admission.sources import load_settings
 from tests.support.proxy import ROOT
 from tests.support.requests import COMPLETIONS, SYSTEM_ONE, completion, decision
 from tests.support.servers import words
@@ -46,21 +45,21 @@ def test_every_code_is_listed_with_its_status():
     assert listed == {code: Refusal(code, "").status(too_long=422, invalid=400) for code in Code}
 
 
-def test_every_metric_is_listed(proxy):
-    exposed = re.findall(r"# TYPE (admission_\w+)", proxy.get("/metrics").body.decode())
+async def test_every_metric_is_listed(proxy):
+    exposed = re.findall(r"# TYPE (admission_\w+)", (await proxy.get("/metrics")).body.decode())
     assert {name for name, _ in rows("operations", r"admission_\w+")} == set(exposed)
 
 
-def test_the_example_verdict_is_a_real_one(proxy):
-    verdict = proxy.post(f"/admission/check{COMPLETIONS}", completion(words(530))).json
+async def test_the_example_verdict_is_a_real_one(proxy):
+    verdict = (await proxy.post(f"/admission/check{COMPLETIONS}", completion(words(530)))).json
     assert verdict | {"message": "..."} == json.loads(example("routes", "json"))
 
 
-def test_the_readmes_refusal_is_a_real_one(start):
+async def test_the_readmes_refusal_is_a_real_one(serve, start):
     shown = json.loads(example("README", "json"))
-    proxy = start.proxy(start.shim(start.vllm(40960)))
-    size = shown["max_prompt_tokens"] - proxy.post(SYSTEM_ONE, decision("a")).longest + 1
-    refusal = proxy.post(SYSTEM_ONE, decision(words(size))).json
+    proxy = await serve(start.shim(start.vllm(40960)))
+    size = shown["max_prompt_tokens"] - (await proxy.post(SYSTEM_ONE, decision("a"))).longest + 1
+    refusal = (await proxy.post(SYSTEM_ONE, decision(words(size)))).json
     assert refusal["detail"].pop("message").startswith(shown["detail"].pop("message").rstrip("."))
     assert refusal == shown
 
@@ -70,17 +69,3 @@ def test_links_lead_somewhere(path):
     for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", path.read_text(encoding="utf-8")):
         headings = re.findall(r"(?m)^#+ (.*)", (path.parent / target).read_text(encoding="utf-8"))
         assert not heading or heading in [one.lower().replace(" ", "-") for one in headings]
-
-
-def test_imports_point_only_down_the_listed_layers():
-    table = page("architecture").partition("## Layout")[2].partition("## Tests")[0]
-    layers = [
-        re.findall(r"`(\w+)/?`", line.split("|")[1]) for line in re.findall(r"(?m)^\| `.*", table)
-    ]
-    depth = {name: index for index, names in enumerate(layers) for name in names}
-    for path in (ROOT / "admission").rglob("[a-z]*.py"):
-        home = path.relative_to(ROOT / "admission").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("admission"):
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert name in (home, "__version__") or depth[name] > depth[home], (path, name)

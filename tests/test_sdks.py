@@ -5,7 +5,7 @@ import openai
 import pytest
 import typesafe_sdk
 
-from admission.commands.simulator import CANNED
+from admission.testing.simulator import CANNED
 from tests.support import latest_shim
 from tests.support.requests import QUESTIONS, chat
 from tests.support.servers import words

@@ -3,34 +3,30 @@
 import asyncio
 from collections import deque
 
+from admission.backends.base import OTHER
 from admission.commands.report import Judged, Report
 from admission.commands.requestfile import open_requests, read_item
-from admission.counting.prompts import Caller
-from admission.dialects.routes import OTHER, DecisionRoute, Route, UnguardedRoute, VllmRoute
+from admission.config.settings import Settings
 from admission.errors import BadSetting, Code, Refusal
-from admission.gate import Gate, Verdict
-from admission.monitor import Monitor
-from admission.startup import Setup
+from admission.gate import Gate, Request, open_gate
+from admission.model import Refuse
 
 _LINES_AT_ONCE = 16
 
 
-async def check(setup: Setup, name: str, path: str | None, *, as_json: bool) -> int:
-    if path and not isinstance(setup.router.match("POST", path), VllmRoute | DecisionRoute):
-        raise BadSetting(f"--route: {path} is not a counted route (a decision route needs --shim)")
-    async with setup.client() as client:
+async def check(settings: Settings, name: str, path: str | None, *, as_json: bool) -> int:
+    async with open_gate(settings, may_run=False) as gate:
         with open_requests(name) as requests:
-            # The readiness probe is a real decision, and this command leaves the GPU alone.
-            monitor = Monitor(setup, client, probe_shim=False)
-            await monitor.refresh()
-            gate = monitor.gate
-            if monitor.problem or not gate:
-                raise BadSetting(f"cannot count: {monitor.problem}")
+            await gate.watch.look()
+            if reason := gate.watch.state.reason:
+                raise BadSetting(f"cannot count: {reason}")
+            if path and gate.route("POST", path).api.read is None:
+                raise BadSetting(f"--route: {path} is not a counted route on this server")
             pending: deque[asyncio.Task[Judged]] = deque()
-            with Report(gate.limits.cap, requests, as_json=as_json) as report:
+            with Report(gate.rules.caps()[0], requests, as_json=as_json) as report:
                 try:
-                    for number, line in requests.lines(setup.settings.max_body_bytes):
-                        pending.append(asyncio.create_task(_judge(setup, gate, number, line, path)))
+                    for number, line in requests.lines(settings.max_body_bytes):
+                        pending.append(asyncio.create_task(_judge(gate, number, line, path)))
                         if len(pending) >= _LINES_AT_ONCE:
                             report.add(_usable(await pending.popleft()))
                     while pending:
@@ -44,35 +40,23 @@ async def check(setup: Setup, name: str, path: str | None, *, as_json: bool) -> 
     return 1 if report.refused else 0
 
 
-async def _judge(
-    setup: Setup, gate: Gate, number: int, line: bytes | Refusal, given_path: str | None
-) -> Judged:
+async def _judge(gate: Gate, number: int, line: bytes | Refusal, given_path: str | None) -> Judged:
     try:
         if isinstance(line, Refusal):
             raise line
         item = read_item(line, given_path)
     except Refusal as refusal:
-        return Judged(number, None, None, Verdict(refusal=refusal))
-    route = setup.router.match("POST", item.path)
-    if isinstance(route, VllmRoute | DecisionRoute):
-        verdict = await gate.judge(route, item.body, "application/json", Caller())
-    else:
-        verdict = Verdict(refusal=_why_not_counted(route, item.path))
-    return Judged(number, item.path, item.custom_id, verdict)
-
-
-def _why_not_counted(route: Route, path: str) -> Refusal | None:
-    if isinstance(route, UnguardedRoute):
-        message = f"The proxy does not count this route, and refuses it. {route.hint}"
-        return Refusal(Code.ROUTE_NOT_GUARDED, message.strip())
-    if route is OTHER:
-        return Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
-    return None
+        return Judged(number, None, None, Refuse(refusal))
+    route = gate.route("POST", item.path)
+    if route.api is OTHER:
+        message = f"{item.path[:200]!r} is not a route that runs a prompt."
+        return Judged(number, item.path, item.custom_id, Refuse(Refusal(Code.NOT_FOUND, message)))
+    return Judged(number, item.path, item.custom_id, await gate.judge(route, Request(item.body)))
 
 
 def _usable(judged: Judged) -> Judged:
     """A server that fails says nothing about the line, and every later verdict would be as void."""
-    refusal = judged.verdict.refusal
+    refusal = judged.refusal
     if refusal and not refusal.blames_client:
         raise BadSetting(f"stopped at line {judged.line}: {refusal.message}")
     return judged

@@ -14,10 +14,10 @@ import aiohttp
 from aiohttp import web
 from rich.console import Console
 
-from admission.commands.simulator import MODEL, SimulatedVllm
 from admission.counting.local import load_pretrained
 from admission.errors import BadSetting
 from admission.jsonbody import JsonObject
+from admission.testing.simulator import MODEL, SimulatedVllm
 
 _MODEL_LEN = 40960
 _SHAPES = ("--warmup-prompt-lens", "2048,32768", "--warmup-new-tokens", "1024,256")

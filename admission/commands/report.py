@@ -10,9 +10,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 from admission.commands.requestfile import RequestFile
-from admission.errors import Code
-from admission.gate import Verdict
+from admission.errors import Code, Refusal
 from admission.logs import printable
+from admission.model import Refuse, Verdict
 
 _BINS = 10
 _BAR_WIDTH = 30
@@ -25,6 +25,10 @@ class Judged:
     path: str | None
     custom_id: Any
     verdict: Verdict
+
+    @property
+    def refusal(self) -> Refusal | None:
+        return self.verdict.refusal if isinstance(self.verdict, Refuse) else None
 
 
 class Report:
@@ -59,7 +63,7 @@ class Report:
             self._progress.stop()
 
     def add(self, judged: Judged) -> None:
-        count, refusal = judged.verdict.count, judged.verdict.refusal
+        count, refusal = judged.verdict.count, judged.refusal
         self.lines += 1
         self.requests += judged.path is not None or (
             refusal is not None and refusal.code is Code.BODY_TOO_LARGE
@@ -106,7 +110,7 @@ class Report:
 
 
 def _describe(judged: Judged) -> str:
-    count, refusal = judged.verdict.count, judged.verdict.refusal
+    count, refusal = judged.verdict.count, judged.refusal
     assert refusal
     named = "" if judged.custom_id is None else f" ({str(judged.custom_id)[:80]})"
     said = refusal.message

@@ -1,142 +1,199 @@
-"""Count each prompt in-process where that has proved right, and through vLLM otherwise."""
+"""Count each prompt in-process where that has proved right, and through the server otherwise."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Final, TypeVar
+from typing import Final
 
-from admission.counting.bound import lower_bound, may_be_huge
-from admission.counting.conversation import Conversation, Feature, Unsupported, prepare
+from admission import workers
+from admission.counting.bound import Opening, may_be_huge
+from admission.counting.calls import map_bounded
+from admission.counting.conversation import Conversation, Feature, Style, Unsupported, prepare
 from admission.counting.local import LocalTokenizer
 from admission.counting.probes import PROBES
 from admission.counting.prompts import Caller, Chat, Encode, Prompt, Text, TokenIds, certain_text
-from admission.counting.remote import RemoteTokenizer, TooLongToCount
-from admission.errors import Refusal, uncountable
+from admission.counting.remote import Query, RemoteTokenizer, TooLongToCount
+from admission.errors import Refusal, not_ready, uncountable
+from admission.jsonbody import JsonObject, utf8
 from admission.logs import log
 from admission.policy.limits import Count
 
-Result = TypeVar("Result")
-
 # Allowed for a count that no /tokenize can confirm: KServe may double a start token, say.
 UNCONFIRMED_MARGIN = 8
-# Work on less input than this is cheaper than the trip to a thread.
-_INLINE_BYTES = 8192
-_PLAIN = frozenset({Feature.TEXT, Feature.SPECIAL_TOKENS, Feature.CHAT})
+_PLAIN = frozenset({Feature.TEXT, Feature.SPECIAL_TOKENS, Feature.CHAT, Feature.SDK_FIELDS})
 
 
-async def off_loop_if_large(size: int, work: Callable[[], Result]) -> Result:
-    return await asyncio.to_thread(work) if size > _INLINE_BYTES else work()
+@dataclass(frozen=True, slots=True)
+class _Huge:
+    """A rendered prompt that is tokenized only if its opening does not rule it out."""
+
+    text: bytes
+    add_special_tokens: bool
 
 
 @dataclass(slots=True)
-class _Tally:
-    lengths: list[int]
-    local_features: set[Feature]
-    huge: list[Text]
-    for_server: list[Text | Chat]
+class Draft:
+    """A count as far as it can be made with no call. It keeps none of the parsed request."""
+
+    lengths: list[int] = field(default_factory=list)
+    local_features: set[Feature] = field(default_factory=set)
+    # These three are by the index of the prompt.
+    openings: dict[int, Opening] = field(default_factory=dict)
+    huge: dict[int, _Huge] = field(default_factory=dict)
+    queries: dict[int, Query] = field(default_factory=dict)
+    # The bytes that those hold.
+    weight: int = 0
 
 
-class Counter:
+class PromptCounter:
     def __init__(self, remote: RemoteTokenizer | None, local: LocalTokenizer | None) -> None:
         self.remote = remote
         self.local = local
+        self._style = local.style if local else Style()
         # What may be counted locally. With no /tokenize there is no other way, nor any check.
         self.trusted: frozenset[Feature] = frozenset(() if remote else Feature)
         # Why the local tokenizer is out of use, once it is.
         self.disagreement: str | None = None
-        # The same, if it was a bill that showed it.
-        self.billed_otherwise: str | None = None
+        # It was a client's request that showed it. The probes missed that, and would again.
+        self.disproved = False
 
-    async def compare_with_server(self) -> None:
+    async def compare_with_server(self, model: str | None) -> None:
         if not (self.local and self.remote):
             return
-        agreed = set()
-        for feature, probes in PROBES.items():
-            if all([await _agree(self.local, self.remote, probe) for probe in probes]):
-                agreed.add(feature)
+        caller = Caller(model)
+        if not await self._agrees(Feature.CONTENT_PARTS, caller):
+            self._style = replace(self.local.style, takes_parts=True)
+            if not await self._agrees(Feature.CONTENT_PARTS, caller):
+                self._style = self.local.style
+        agreed = frozenset([feature for feature in PROBES if await self._agrees(feature, caller)])
         if Feature.TEXT not in agreed:
             self.disagreement = "its token ids differ from /tokenize's"
         elif Feature.CHAT not in agreed:
-            self.trusted = frozenset(agreed & _PLAIN)
+            self.trusted = agreed & {Feature.TEXT, Feature.SPECIAL_TOKENS}
         else:
-            self.trusted = frozenset(agreed)
+            self.trusted = agreed
 
-    def note_mismatch(self, count: Count, billed: int) -> None:
-        """Give up the local tokenizer, if the count that the bill disagrees with was its own."""
-        if count.source == "local" and not self.disagreement:
-            self.trusted = frozenset()
-            self.disagreement = f"it counted {count.total} tokens where the server billed {billed}"
-            self.billed_otherwise = self.disagreement
-            log("warning", "local_tokenizer_off", reason=self.disagreement)
+    def give_up_local(self, why: str) -> None:
+        if not self.disagreement:
+            self.trusted, self.disagreement, self.disproved = frozenset(), why, True
+            log("warning", "local_tokenizer_off", reason=why)
 
-    @property
-    def unusable(self) -> str | None:
-        """Why nothing can be counted, if that is so."""
-        if self.disagreement and not self.remote:
-            return f"--tokenizer does not match the server: {self.disagreement}"
-        return None
+    def describe(self) -> JsonObject:
+        local = self.local and {
+            "tokenizer": self.local.name,
+            "engine": self.local.engine,
+            "in_use": bool(self.trusted),
+            "used_for": sorted(self.trusted),
+            "disagreement": self.disagreement,
+        }
+        return {"tokenize": self.remote is not None, "local": local}
 
     def encoder(self, caller: Caller) -> Encode:
         async def encode(texts: Sequence[str]) -> list[list[int]]:
             prompts = [Text(text, add_special_tokens=False) for text in texts]
-            if self.remote and Feature.TEXT not in self.trusted:
+            if self.remote and Feature.TEXT not in self._trusted_for(caller):
                 return await self.remote.ids_of_each(prompts, caller)
-            local = self.local
-            assert local
-            size = sum(map(len, texts))
-            return await off_loop_if_large(size, lambda: [local.ids(one) for one in prompts])
+            return await workers.run(sum(map(len, texts)), partial(self._local_ids, prompts))
 
         return encode
 
-    def text_count(self, prompts: Sequence[int], total: int, *, exact: bool) -> Count:
+    def text_count(self, prompts: Sequence[int], total: int, caller: Caller, exact: bool) -> Count:
         """A count made with `encoder`, marked by where that counts."""
-        return self._marked(prompts, total, {Feature.TEXT} & self.trusted, exact)
+        return self._marked(prompts, total, {Feature.TEXT} & self._trusted_for(caller), exact)
 
-    async def count(self, prompts: Sequence[Prompt], caller: Caller, size: int, cap: int) -> Count:
-        """Count the prompts of a request of `size` bytes, stopping early far beyond `cap`."""
-        if may_be_huge(size, cap):
-            bulk = await asyncio.to_thread(lambda: max(map(certain_text, prompts), key=len))
-            if bound := await lower_bound(bulk, cap, self.encoder(caller)):
-                return Count.lower_bound(bound)
-        work = partial(self._sort, prompts, cap)
-        tally = await off_loop_if_large(size if self.trusted else 0, work)
-        # Tools, reasoning and documents show their size only once they are rendered.
-        for text in tally.huge:
-            if bound := await lower_bound(text.text, cap, self.encoder(caller)):
-                return Count.lower_bound(bound)
-            assert self.local
-            tally.lengths.append(await asyncio.to_thread(self.local.length, text))
-        if tally.for_server:
-            assert self.remote
-            tally.lengths += await self.remote.lengths(tally.for_server, caller)
-        return self._marked(tally.lengths, sum(tally.lengths), tally.local_features)
-
-    def _sort(self, prompts: Sequence[Prompt], cap: int) -> _Tally:
-        """Count what can be counted here and now, and set the rest aside."""
-        tally = _Tally([], set(), [], [])
-        for prompt in prompts:
+    def draft(self, prompts: Sequence[Prompt], caller: Caller, size: int) -> Draft:
+        """Do all the work on the prompts of a request of `size` bytes that needs no call."""
+        draft, trusted = Draft(), self._trusted_for(caller)
+        suspect = may_be_huge(size, caller.reach)
+        for index, prompt in enumerate(prompts):
+            workers.checkpoint()
+            draft.lengths.append(prompt.length if isinstance(prompt, TokenIds) else 0)
             if isinstance(prompt, TokenIds):
-                tally.lengths.append(prompt.length)
                 continue
-            try:
-                if not (self.local and self.trusted):
-                    raise Unsupported("the local tokenizer is out of use")
-                prepared, features = _prepare(prompt)
-                if not features <= self.trusted:
-                    raise Unsupported("it was not confirmed")
-                text = self.local.render(prepared)
-            except Unsupported as why:
-                if not self.remote:
-                    raise uncountable("messages", f"there is no /tokenize, and {why}") from None
-                tally.for_server.append(prompt)
+            text = self._render(prompt, trusted, draft.local_features)
+            if text and not may_be_huge(len(text.text), caller.reach):
+                assert self.local
+                draft.lengths[index] = self.local.length(text)
                 continue
-            tally.local_features |= features
-            if may_be_huge(len(text.text), cap):
-                tally.huge.append(text)
+            if text:
+                draft.huge[index] = _Huge(utf8(text.text), text.add_special_tokens)
+                draft.weight += len(draft.huge[index].text)
             else:
-                tally.lengths.append(self.local.length(text))
-        return tally
+                assert self.remote
+                draft.queries[index] = self.remote.query(prompt, caller)
+                draft.weight += len(draft.queries[index].payload)
+            bulk = text.text if text else certain_text(prompt) if suspect else ""
+            if may_be_huge(len(bulk), caller.reach):
+                draft.openings[index] = Opening.of(bulk)
+                draft.weight += len(draft.openings[index].half)
+        return draft
+
+    async def finish(self, draft: Draft, caller: Caller) -> Count:
+        lengths = draft.lengths
+        for index, opening in draft.openings.items():
+            if bound := await opening.lower_bound(caller.reach, self.encoder(caller)):
+                return Count.lower_bound(bound, index)
+        for index, huge in draft.huge.items():
+            lengths[index] = await workers.run(len(huge.text), partial(self._local_length, huge))
+        if draft.queries:
+            counted = await map_bounded(partial(self._ask, caller), list(draft.queries.values()))
+            for index, length in zip(draft.queries, counted, strict=True):
+                if isinstance(length, TooLongToCount):
+                    return Count.lower_bound(length.at_least, index)
+                lengths[index] = length
+        return self._marked(lengths, sum(lengths), draft.local_features)
+
+    async def lengths(self, prompts: Sequence[Prompt], caller: Caller) -> tuple[int, ...]:
+        """Count a few small prompts of the proxy's own."""
+        return (await self.finish(self.draft(prompts, caller, 0), caller)).prompts
+
+    async def _ask(self, caller: Caller, query: Query) -> int | TooLongToCount:
+        assert self.remote
+        try:
+            return await self.remote.length(query, caller)
+        except TooLongToCount as stopped:
+            return stopped.with_traceback(None)
+
+    def _trusted_for(self, caller: Caller) -> frozenset[Feature]:
+        return self.trusted if caller.may_count_locally or not self.remote else frozenset()
+
+    def _render(
+        self, prompt: Text | Chat, trusted: frozenset[Feature], used: set[Feature]
+    ) -> Text | None:
+        """The prompt as text, or None if the server must count it."""
+        try:
+            if not (self.local and trusted):
+                raise Unsupported("the local tokenizer is out of use")
+            prepared, features = self._prepare(prompt)
+            if not features <= trusted:
+                return None
+            text = self.local.render(prepared)
+        except Unsupported as why:
+            if self.remote:
+                return None
+            if self.disagreement:
+                raise not_ready(f"--tokenizer does not match: {self.disagreement}") from None
+            raise uncountable("messages", f"there is no /tokenize, and {why}") from None
+        used |= features
+        return text
+
+    def _prepare(self, prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:
+        if isinstance(prompt, Text):
+            return prompt, {Feature.SPECIAL_TOKENS if prompt.add_special_tokens else Feature.TEXT}
+        conversation = prepare(prompt, self._style)
+        return conversation, conversation.features
+
+    def _local_ids(self, prompts: Sequence[Text]) -> list[list[int]]:
+        assert self.local
+        ids = []
+        for prompt in prompts:
+            workers.checkpoint()
+            ids.append(self.local.ids(prompt))
+        return ids
+
+    def _local_length(self, huge: _Huge) -> int:
+        assert self.local
+        return self.local.length(Text(huge.text.decode(), huge.add_special_tokens))
 
     def _marked(
         self, prompts: Sequence[int], total: int, local_features: set[Feature], exact: bool = True
@@ -148,20 +205,33 @@ class Counter:
         source: Final = "local" if local_features <= _PLAIN else "estimate"
         return Count(tuple(prompts), total, exact=False, margin=UNCONFIRMED_MARGIN, source=source)
 
+    async def _agrees(self, feature: Feature, caller: Caller) -> bool:
+        """Whether the two count the feature's probes alike. A probe that both reject is alike."""
+        counts = [(self._ours(one), await self._theirs(one, caller)) for one in PROBES[feature]]
+        return all(ours == theirs for ours, theirs in counts) and any(ours for ours, _ in counts)
 
-def _prepare(prompt: Text | Chat) -> tuple[Text | Conversation, set[Feature]]:
-    if isinstance(prompt, Text):
-        return prompt, {Feature.SPECIAL_TOKENS if prompt.add_special_tokens else Feature.TEXT}
-    conversation = prepare(prompt)
-    return conversation, conversation.features
+    def _ours(self, probe: Text | Chat) -> list[int] | int | None:
+        assert self.local
+        try:
+            ids = self.local.ids(self.local.render(self._prepare(probe)[0]))
+        except Unsupported:
+            return None
+        return ids if _gives_ids(probe) else len(ids)
+
+    async def _theirs(self, probe: Text | Chat, caller: Caller) -> list[int] | int | None:
+        assert self.remote
+        try:
+            if _gives_ids(probe):
+                return await self.remote.ids(probe, caller)
+            return await self.remote.length(self.remote.query(probe, caller), caller)
+        except TooLongToCount:
+            return None
+        except Refusal as refusal:
+            # The Messages route may be behind a key that only the clients have.
+            if refusal.blames_client or not _gives_ids(probe):
+                return None
+            raise
 
 
-async def _agree(local: LocalTokenizer, remote: RemoteTokenizer, probe: Text | Chat) -> bool:
-    try:
-        return local.ids(local.render(_prepare(probe)[0])) == await remote.ids(probe, Caller())
-    except (Unsupported, TooLongToCount):
-        return False
-    except Refusal as refusal:
-        if refusal.blames_client:
-            return False
-        raise
+def _gives_ids(probe: Text | Chat) -> bool:
+    return isinstance(probe, Text) or probe.route == "/tokenize"

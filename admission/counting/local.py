@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from admission.counting.conversation import Conversation
+from admission.counting.conversation import Conversation, Style
 from admission.counting.probes import TEXTS
 from admission.counting.prompts import Text
 from admission.counting.template import ChatTemplate
@@ -12,7 +12,7 @@ from admission.errors import BadSetting
 from admission.jsonbody import utf8
 
 
-def load_pretrained(name: str) -> Any:
+def load_pretrained(name: str, **options: Any) -> Any:
     """Load as vLLM does: transformers rebuilds some tokenizers, so tokenizer.json alone differs."""
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise BadSetting(f"cannot load the tokenizer {name!r}: there is no such folder")
@@ -22,7 +22,7 @@ def load_pretrained(name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
         # Some tokenizer files switch these on, and a count would then stop at their length.
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
@@ -35,10 +35,15 @@ def load_pretrained(name: str) -> Any:
 class LocalTokenizer:
     """Safe to call from several threads, and it releases the GIL while it encodes."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **options: Any) -> None:
         self.name = name
-        pretrained = load_pretrained(name)
+        pretrained = load_pretrained(name, **options)
         self._template = ChatTemplate(pretrained)
+        self.style = Style(knows_developer=self._template.knows_developer)
+        # It has a switch for lower-casing, which is off.
+        self.keeps_case = getattr(pretrained, "do_lower_case", None) is False
+        # The special tokens around two texts that are scored as one prompt.
+        self.pair_tokens: int = pretrained.num_special_tokens_to_add(pair=True)
         self._reference = pretrained.backend_tokenizer
         self._fast = self._load_fast()
 

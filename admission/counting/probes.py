@@ -1,6 +1,6 @@
 """Prompts on which two tokenizers must give the same ids before one stands in for the other."""
 
-from admission.counting.conversation import Feature
+from admission.counting.conversation import EFFORTS, Feature
 from admission.counting.prompts import Chat, Text
 from admission.jsonbody import JsonObject
 
@@ -19,16 +19,46 @@ _REPLY = {"role": "assistant", "content": "\nIt is 42. "}
 _SYSTEM = {"role": "system", "content": "Keep it short. "}
 _PARTS = [{"type": "text", "text": text} for text in ("One part. ", "", "Another.")]
 _SCHEMA = {"type": "object", "properties": {"größe": {"type": "integer", "description": "<m>"}}}
-_TOOLS = [
+PROBE_TOOLS = [
     {
         "function": {"parameters": _SCHEMA, "description": "Adds.", "name": "add"},
         "type": "function",
     },
     {"type": "function", "function": {"name": "now", "strict": True}},
 ]
-_CALL = {"type": "function", "id": "call12345", "function": {"name": "add", "arguments": '{"b":1}'}}
+_CALL: JsonObject = {
+    "type": "function",
+    "id": "call12345",
+    "function": {"name": "add", "arguments": '{"b":1}'},
+}
 _CALLS = {"role": "assistant", "content": None, "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "42"}
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_ECHOED: JsonObject = {
+    "refusal": None,
+    "annotations": [],
+    "audio": None,
+    "function_call": None,
+    "parsed": {},
+}
+_ECHOED_CALL = {**_CALL, "index": 0, "function": {**_CALL["function"], "parsed_arguments": {}}}
+_DEVELOPER = {"role": "developer", "content": "Use digits."}
+_FORMATS = [
+    {"type": "text"},
+    {"type": "json_object"},
+    {"type": "json_schema", "json_schema": {"name": "size", "schema": _SCHEMA}},
+]
+_BLOCKS = [
+    {"type": "thinking", "thinking": "Six sevens.", "signature": "s"},
+    {"type": "text", "text": "I will add."},
+    {"type": "tool_use", "id": "call12345", "name": "add", "input": {"b": 1}},
+]
+_ANSWERS = [{"type": "tool_result", "tool_use_id": "call12345", "content": _PARTS}, *_PARTS]
+_THINKING = [{"type": "disabled"}, {"type": "adaptive"}, {"type": "enabled", "budget_tokens": 1024}]
+
+
+def _messages(*turns: object, **fields: object) -> Chat:
+    return Chat({"messages": list(turns), **fields}, "/v1/messages/count_tokens")
 
 
 def _chat(*messages: object, **fields: object) -> Chat:
@@ -45,7 +75,10 @@ PROBES: dict[Feature, list[Text | Chat]] = {
             *({"role": role, "content": _PARTS} for role in ("system", "user", "assistant")), _ASK
         )
     ],
-    Feature.TOOLS: [_chat(_ASK, tools=_TOOLS), _chat(_SYSTEM, _ASK, _CALLS, _RESULT, tools=_TOOLS)],
+    Feature.TOOLS: [
+        _chat(_ASK, tools=PROBE_TOOLS),
+        _chat(_SYSTEM, _ASK, _CALLS, _RESULT, tools=PROBE_TOOLS),
+    ],
     Feature.REASONING: [
         _chat(_ASK, {**_REPLY, "reasoning": "Six sevens."}, *rest) for rest in ([], [_ASK])
     ],
@@ -56,4 +89,33 @@ PROBES: dict[Feature, list[Text | Chat]] = {
         _chat(_ASK, _REPLY, add_generation_prompt=False, continue_final_message=open_turn)
         for open_turn in (True, False)
     ],
+    Feature.NAMES: [_chat(*({**one, "name": "Ada"} for one in (_SYSTEM, _ASK, _CALLS, _RESULT)))],
+    Feature.SDK_FIELDS: [
+        _chat(
+            {"role": "system", "content": [_PARTS[0] | _CACHED]},
+            _ASK | _CACHED,
+            {**_CALLS, **_ECHOED, "tool_calls": [_ECHOED_CALL]},
+            _RESULT,
+            {**_REPLY, **_ECHOED, "tool_calls": None, "provider_specific_fields": {}},
+            _ASK,
+        )
+    ],
+    Feature.DEVELOPER_ROLE: [_chat(_DEVELOPER, _ASK), _chat(_SYSTEM, _ASK, _DEVELOPER, _ASK)],
+    Feature.RESPONSE_FORMAT: [_chat(_ASK, response_format=one) for one in _FORMATS],
+    Feature.REASONING_EFFORT: [_chat(_ASK, reasoning_effort=effort) for effort in EFFORTS],
+    Feature.MESSAGES: [
+        _messages(_ASK),
+        _messages(
+            _ASK,
+            {"role": "assistant", "content": _BLOCKS},
+            {"role": "user", "content": _ANSWERS},
+            system=[part | _CACHED for part in _PARTS],
+            tools=[{"name": "add", "input_schema": {"properties": {}}, **_CACHED}],
+        ),
+    ],
+    Feature.MESSAGES_THINKING: [
+        *(_messages(_ASK, thinking=one, output_config={"effort": "high"}) for one in _THINKING),
+        *(_messages(_ASK, thinking=one) for one in _THINKING),
+    ],
+    Feature.MESSAGES_SYSTEM_TURNS: [_messages(_ASK, _SYSTEM, _REPLY, _ASK, system="Be exact.")],
 }

@@ -1,10 +1,11 @@
-"""The forms a prompt takes, and the one protocol that turns text into tokens."""
+"""The forms that a prompt takes on its way to be counted."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from admission.jsonbody import JsonObject
+from admission.jsonbody import JsonObject, leaves
+from admission.policy.limits import UNLIMITED
 
 # Token ids for each text, with no special tokens added.
 Encode = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
@@ -36,12 +37,29 @@ Prompt = Text | TokenIds | Chat
 
 @dataclass(slots=True)
 class Caller:
-    """On whose behalf a count is made."""
+    """On whose behalf a count is made, and how far it need go."""
 
     model: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
     # The server's key is the client's to send, so a 401 is the client's to see.
     brings_key: bool = False
+    # A prompt far beyond this many tokens gets a lower bound in place of its count.
+    reach: int = UNLIMITED
+    # The same for all the prompts of a request together.
+    total_reach: int = UNLIMITED
+    may_count_locally: bool = True
+
+
+def characters(prompt: Prompt) -> int:
+    """The characters that the client gave for a prompt, leaving out inline media."""
+    if isinstance(prompt, Chat):
+        texts = (leaf for leaf in leaves(prompt.request) if isinstance(leaf, str))
+        return sum(len(text) for text in texts if not _is_media(text))
+    return len(prompt.text) if isinstance(prompt, Text) else 0
+
+
+def _is_media(text: str) -> bool:
+    return text.startswith("data:") and ";base64," in text[:100]
 
 
 def certain_text(prompt: Prompt) -> str:
@@ -55,7 +73,8 @@ def certain_text(prompt: Prompt) -> str:
 def _contents(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         # Templates drop the reasoning of earlier turns.
-        yield value.rpartition("</think>")[2]
+        if text := value.rpartition("</think>")[2]:
+            yield text
     elif isinstance(value, list):
         for item in value:
             yield from _contents(item)

@@ -1,24 +1,27 @@
-"""Counting by vLLM itself, which is the authority."""
+"""Counting by vLLM's own /tokenize, which is the authority."""
 
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeGuard, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeGuard
 
-from admission.client import Answer, Client
+from admission import workers
+from admission.client import Client
 from admission.counting.callorder import PROBE, put_names_first
+from admission.counting.calls import CountingCalls, map_bounded
+from admission.counting.conversation import with_effort_as_argument
+from admission.counting.messages import as_chat
 from admission.counting.prompts import Caller, Chat, Text
-from admission.errors import Code, Refusal, not_ready, uncountable
-from admission.jsonbody import JsonObject, utf8
+from admission.errors import Code, Refusal, invalid, not_ready, uncountable
+from admission.jsonbody import JsonObject, encode
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-# vLLM tokenizes on one thread, so more calls at once would only queue there.
-_CALLS_AT_ONCE = 8
 _CHECK_SECONDS = 20
 _TOKENIZE_LIMIT = re.compile(r"maximum context length is (\d+) tokens")
+# All that vLLM says of a lone surrogate in the text that it tokenizes.
+_NOT_UNICODE = "TextEncodeInput must be"
 
 
 class TooLongToCount(Exception):
@@ -28,65 +31,97 @@ class TooLongToCount(Exception):
         self.at_least = at_least
 
 
+@dataclass(frozen=True, slots=True)
+class Query:
+    """A prompt as the call that counts it. It takes far less memory than the parsed form."""
+
+    route: str
+    payload: bytes
+    names_first: bool = False
+
+
 class RemoteTokenizer:
     def __init__(self, client: Client, origin: str) -> None:
-        self._client = client
-        self._origin = origin
-        # From the latest reply, so it shows a restart before the next poll does.
-        self.model_len: int | None = None
+        self.calls = CountingCalls(client, origin)
+        # The length in the latest reply for each model. It shows a restart before a poll does.
+        self.model_lens: dict[str, int] = {}
+        # From 0.33 the server may map an effort to another, so it must be left to read the field.
+        self._reads_effort = False
         self._template_prints_calls: bool | None = None
 
-    async def check(self) -> None:
+    async def check(self) -> list[int]:
         """Raise unless a count can be had now: `not_ready` only if there is no such route."""
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
-                await self.ids(Text("ready", add_special_tokens=False), Caller())
+                return await self.ids(Text("ready", add_special_tokens=False), Caller())
         except TimeoutError:
-            raise self._failed("/tokenize", f"was silent for {_CHECK_SECONDS} s") from None
+            silent = f"{self.calls.origin}/tokenize was silent for {_CHECK_SECONDS} s"
+            raise Refusal(Code.UPSTREAM_TIMEOUT, silent) from None
+
+    async def learn_fields(self) -> None:
+        """A /tokenize that reads `reasoning_effort` rejects a number there."""
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": 7}
+        answer = await self.calls.send("/tokenize", encode(asked), Caller())
+        self._reads_effort = answer.status == 400 and "reasoning_effort" in answer.complaint
+
+    def query(self, prompt: Text | Chat, caller: Caller) -> Query:
+        named = {} if caller.model is None else {"model": caller.model}
+        if isinstance(prompt, Text):
+            text = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
+            return Query("/tokenize", encode(named | text))
+        request = prompt.request if self._reads_effort else with_effort_as_argument(prompt.request)
+        return Query(prompt.route, encode(named | request), prompt.names_first)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:
-        if isinstance(prompt, Text):
-            request = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
-        else:
-            request = prompt.request
-        reply = await self._ask("/tokenize", request, caller)
-        tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
-        if not _are_ids(tokens) or reply.get("count", len(tokens)) != len(tokens):
-            raise self._failed("/tokenize", "answered with no list of tokens")
-        if isinstance(model_len, int) and model_len > 0:
-            self.model_len = model_len
-        return tokens
+        return await self._ids(self.query(prompt, caller), caller)
 
     async def ids_of_each(self, prompts: Sequence[Text], caller: Caller) -> list[list[int]]:
-        return await _map_bounded(lambda prompt: self.ids(prompt, caller), prompts)
+        return await map_bounded(partial(self.ids, caller=caller), prompts)
 
-    async def lengths(self, prompts: Sequence[Text | Chat], caller: Caller) -> list[int]:
-        return await _map_bounded(lambda prompt: self._length(prompt, caller), prompts)
-
-    async def _length(self, prompt: Text | Chat, caller: Caller) -> int:
-        if isinstance(prompt, Chat) and prompt.route != "/tokenize":
-            return await self._messages_length(prompt, caller)
-        ids = await self.ids(prompt, caller)
-        if isinstance(prompt, Chat) and prompt.names_first and await self._prints_calls(caller):
+    async def length(self, query: Query, caller: Caller) -> int:
+        if query.route != "/tokenize":
+            return await self._messages_length(query, caller)
+        ids = await self._ids(query, caller)
+        if query.names_first and await self._prints_calls(caller):
             text = await self._text(ids, caller)
             texts = [Text(one, add_special_tokens=False) for one in (put_names_first(text), text)]
-            reordered, as_rendered = await self.lengths(texts, caller)
+            reordered, as_rendered = map(len, await self.ids_of_each(texts, caller))
             return len(ids) + reordered - as_rendered
         return len(ids)
 
-    async def _messages_length(self, prompt: Chat, caller: Caller) -> int:
+    async def _ids(self, query: Query, caller: Caller) -> list[int]:
+        reply = await self._ask("/tokenize", query.payload, caller)
+        tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
+        if not are_ids(tokens) or reply.get("count", len(tokens)) != len(tokens):
+            raise self.calls.failed("/tokenize", "answered with no list of tokens")
+        if isinstance(model_len, int) and model_len > 0:
+            self.model_lens[str(caller.model or "")] = model_len
+        return tokens
+
+    async def _messages_length(self, query: Query, caller: Caller) -> int:
         try:
-            length = (await self._ask(prompt.route, prompt.request, caller)).get("input_tokens")
+            return await self._ask_messages(query, caller)
+        except TooLongToCount as stopped:
+            # The Messages routes stop at the model's length. /tokenize goes on.
+            def restate() -> Query:
+                return self.query(Chat(as_chat(json.loads(query.payload))), caller)
+
+            chat = await workers.run(len(query.payload), restate)
+            return max(await self.length(chat, caller), stopped.at_least)
+
+    async def _ask_messages(self, query: Query, caller: Caller) -> int:
+        try:
+            length = (await self._ask(query.route, query.payload, caller)).get("input_tokens")
         except Refusal as refusal:
             if refusal.code is not Code.UNCOUNTABLE:
                 raise
             # `vllm launch render`, which lets `check` run with no GPU, has only this route. It
             # wants an output limit, above any thinking budget.
-            request = {**prompt.request, "max_tokens": self.model_len}
-            ids = (await self._ask("/v1/messages/render", request, caller)).get("token_ids")
-            length = len(ids) if _are_ids(ids) else None
+            limit = b'{"max_tokens":%d,' % min(self.model_lens.values(), default=1)
+            reply = await self._ask("/v1/messages/render", limit + query.payload[1:], caller)
+            length = len(ids) if are_ids(ids := reply.get("token_ids")) else None
         if not isinstance(length, int) or length < 0:
-            raise self._failed(prompt.route, "answered with no count")
+            raise self.calls.failed(query.route, "answered with no count")
         return length
 
     async def _prints_calls(self, caller: Caller) -> bool:
@@ -99,77 +134,28 @@ class RemoteTokenizer:
         return self._template_prints_calls
 
     async def _text(self, ids: list[int], caller: Caller) -> str:
-        text = (await self._ask("/detokenize", {"tokens": ids}, caller)).get("prompt")
-        if not isinstance(text, str):
-            raise self._failed("/detokenize", "answered with no text")
+        named = {} if caller.model is None else {"model": caller.model}
+        reply = await self._ask("/detokenize", encode({**named, "tokens": ids}), caller)
+        if not isinstance(text := reply.get("prompt"), str):
+            raise self.calls.failed("/detokenize", "answered with no text")
         return text
 
-    async def _ask(self, route: str, request: JsonObject, caller: Caller) -> JsonObject:
-        named = request if caller.model is None else {"model": caller.model, **request}
-        payload = utf8(json.dumps(named, ensure_ascii=False))
-        # Counting changes nothing, so a connection that broke is worth a second try.
-        for _ in range(2):
-            try:
-                answer = await self._client.call(
-                    self._origin + route, payload, headers=caller.headers
-                )
-            except Refusal as refusal:
-                if refusal.code is Code.UPSTREAM_TIMEOUT:
-                    raise
-                why = refusal.message
-            else:
-                if answer.status == 200:
-                    return answer.body
-                raise self._explain(route, answer, caller)
-        raise Refusal(Code.COUNT_FAILED, f"could not count the prompt: {why}")
-
-    def _explain(self, route: str, answer: Answer, caller: Caller) -> Exception:
-        error = answer.body.get("error") or answer.body.get("message")
-        said = str(error.get("message") if isinstance(error, dict) else error or "")
-        if answer.status in (404, 405) and not error:
+    async def _ask(self, route: str, payload: bytes, caller: Caller) -> JsonObject:
+        answer = await self.calls.send(route, payload, caller)
+        if answer.status == 200:
+            return answer.body
+        said = answer.complaint
+        if answer.status in (404, 405) and not said:
             if route == "/tokenize":
-                return not_ready(
-                    f"{self._origin} has no /tokenize; "
-                    "pass --tokenizer with the model's hub name or folder"
-                )
-            return uncountable("messages", f"the server has no {route}")
+                raise not_ready(f"{self.calls.origin} has no /tokenize")
+            raise uncountable("messages", f"the server has no {route}")
         if answer.status == 400 and (limit := _TOKENIZE_LIMIT.search(said[:100])):
-            return TooLongToCount(int(limit[1]) + 1)
-        if answer.status in (401, 403) and (self._client.credentials or not caller.brings_key):
-            return self._failed(route, f"answered {answer.status}; check --upstream-api-key")
-        if 400 <= answer.status < 500:
-            return Refusal(
-                Code.INVALID_REQUEST,
-                said or f"vLLM answered {answer.status} when asked to count the prompt.",
-                server_status=answer.status,
-                server_body=answer.body if isinstance(error, dict) else None,
-            )
-        return self._failed(route, f"answered {answer.status}")
-
-    def _failed(self, route: str, how: str) -> Refusal:
-        return Refusal(
-            Code.COUNT_FAILED, f"could not count the prompt: {self._origin}{route} {how}"
-        )
+            raise TooLongToCount(int(limit[1]) + 1)
+        if answer.status == 400 and said.startswith(_NOT_UNICODE):
+            why = f"The prompt holds a lone surrogate, which is not valid Unicode: {said}"
+            raise invalid(why)
+        raise self.calls.blame(route, answer, caller)
 
 
-def _are_ids(value: object) -> TypeGuard[list[int]]:
+def are_ids(value: object) -> TypeGuard[list[int]]:
     return isinstance(value, list) and set(map(type, value)) <= {int}
-
-
-async def _map_bounded(
-    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
-) -> list[Result]:
-    if len(items) == 1:
-        return [await work(items[0])]
-    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
-
-    async def in_turn(item: Item) -> Result:
-        async with slots:
-            return await work(item)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(in_turn(item)) for item in items]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]

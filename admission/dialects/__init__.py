@@ -1,1 +1,1 @@
-"""How each API spells a request and an error, and which path belongs to which."""
+"""How each API spells a request, a bill and an error."""

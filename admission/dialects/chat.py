@@ -3,9 +3,11 @@
 from typing import Any
 
 from admission.counting.prompts import Chat
-from admission.dialects.job import Job, integer, objects, truncation
-from admission.errors import invalid, uncountable
+from admission.dialects import envelopes
+from admission.dialects.reading import integer, objects, truncation
+from admission.errors import dropped, invalid, uncountable
 from admission.jsonbody import JsonObject
+from admission.model import Api, Job
 from admission.policy.inputs import check_prompt_count
 from admission.policy.output import OutputAsk
 
@@ -22,16 +24,18 @@ TEMPLATE_FIELDS = (
 _RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
 
 
-def read(body: JsonObject) -> Job:
+def read(body: JsonObject) -> Job[Chat]:
     return _job(body, [chat_prompt(body.get("messages"), body)])
 
 
-def read_batch(body: JsonObject) -> Job:
+def read_batch(body: JsonObject) -> Job[Chat]:
     conversations = body.get("messages")
     if not (isinstance(conversations, list) and conversations):
         raise invalid("`messages` must be a list of one or more conversations.", "messages")
     check_prompt_count(len(conversations), "messages")
-    # The batch route never shows tools to the template.
+    if body.get("tools"):
+        what = "the batch route shows the model no tools"
+        raise dropped("tools", what, "Send each conversation to /v1/chat/completions.")
     options = {**body, "tools": None}
     return _job(body, [chat_prompt(messages, options) for messages in conversations])
 
@@ -43,28 +47,18 @@ def chat_prompt(messages: Any, options: JsonObject) -> Chat:
         for name, value in options.items()
         if name in _RENDERED_FIELDS and value is not None
     }
-    request["messages"] = [_message(message) for message in objects(messages, "messages")]
+    turns = enumerate(objects(messages, "messages"))
+    request["messages"] = [_message(message, index) for index, message in turns]
     if request.get("tools") == []:
         del request["tools"]  # Chat reads it as None, and templates can tell the two apart.
-    if "documents" in request or "reasoning_effort" in request:
-        request["chat_template_kwargs"] = _template_kwargs(request)
+    if not isinstance(request.get("chat_template_kwargs", {}), dict):
+        raise invalid("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
     return Chat(request)
 
 
-def _template_kwargs(request: JsonObject) -> JsonObject:
-    """Repeat two fields as template arguments, the only place where vLLM 0.32 counts them."""
-    given = request.get("chat_template_kwargs", {})
-    if not isinstance(given, dict):
-        raise invalid("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
-    kwargs = given | {
-        key: request[key] for key in ("documents", "reasoning_effort") if key in request
-    }
-    if "reasoning_effort" in request:
-        kwargs.setdefault("enable_thinking", request["reasoning_effort"] != "none")
-    return kwargs
-
-
-def _message(message: JsonObject) -> JsonObject:
+def _message(message: JsonObject, index: int) -> JsonObject:
+    if len(message) > 2 or "content" not in message:
+        _check_nothing_dropped(message, index)
     content = message.get("content")
     for part in (*(content if isinstance(content, list) else ()), message.get("reasoning")):
         if isinstance(part, dict) and part.get("type") == "prompt_embeds":
@@ -79,10 +73,40 @@ def _message(message: JsonObject) -> JsonObject:
     return renamed
 
 
-def _job(body: JsonObject, prompts: list[Chat]) -> Job:
+def _check_nothing_dropped(message: JsonObject, index: int) -> None:
+    if message.get("function_call"):
+        what = "it reads only the newer form of a call"
+        raise dropped(f"messages[{index}].function_call", what, "Send it in `tool_calls`.")
+    unread = ["refusal"]
+    if message.get("role") != "assistant":
+        unread += ["tool_calls", "reasoning", "reasoning_content"]
+    for field in unread:
+        if message.get(field):
+            what = "it does not read that field in a message of this role"
+            raise dropped(f"messages[{index}].{field}", what, "Put the text in `content`.")
+
+
+def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
+    if body.get("functions"):
+        raise dropped("functions", "it reads only the newer form", "Send them in `tools`.")
     newer, older = integer(body, "max_completion_tokens"), integer(body, "max_tokens")
     param, tokens = ("max_tokens", older) if newer is None else ("max_completion_tokens", newer)
-    output = OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0)
-    # KServe reads only the older field, so that one is always written.
+    # Some servers read only the older field, so that one is always written.
     fields = ("max_tokens", *({"max_completion_tokens"} & body.keys()))
-    return Job(prompts, "messages", output, fields, truncation(body))
+    output = OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
+    return Job(prompts, "messages", output, truncation(body, prompts), body.get("model"))
+
+
+API = Api(
+    name="/v1/chat/completions",
+    envelope=envelopes.openai,
+    read=read,
+    content=("messages", "tools", "documents"),
+    sample={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+)
+BATCH_API = Api(
+    name="/v1/chat/completions/batch",
+    envelope=envelopes.openai,
+    read=read_batch,
+    content=API.content,
+)

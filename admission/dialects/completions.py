@@ -1,14 +1,17 @@
 """/v1/completions."""
 
-from admission.dialects.job import Job, integer, plain_prompts, truncation
+from admission.counting.prompts import Prompt
+from admission.dialects import envelopes
+from admission.dialects.reading import integer, plain_prompts, truncation
 from admission.errors import uncountable
 from admission.jsonbody import JsonObject
+from admission.model import Api, Job
 from admission.policy.output import OutputAsk
 
 _API_DEFAULT_MAX_TOKENS = 16
 
 
-def read(body: JsonObject) -> Job:
+def read(body: JsonObject) -> Job[Prompt]:
     if body.get("suffix") is not None:
         raise uncountable("suffix", "models that take one render it in a form of their own")
     output = OutputAsk(
@@ -17,4 +20,14 @@ def read(body: JsonObject) -> Job:
         unset_means=_API_DEFAULT_MAX_TOKENS,
         floor=integer(body, "min_tokens") or 0,
     )
-    return Job(plain_prompts(body, "prompt"), "prompt", output, truncation=truncation(body))
+    prompts = plain_prompts(body, "prompt")
+    return Job(prompts, "prompt", output, truncation(body, prompts), body.get("model"))
+
+
+API = Api(
+    name="/v1/completions",
+    envelope=envelopes.openai,
+    read=read,
+    content=("prompt", "suffix"),
+    sample={"prompt": "Hi", "max_tokens": 1},
+)

@@ -1,33 +1,43 @@
 """/v1/embeddings, /pooling and /classify."""
 
+from dataclasses import replace
 from typing import Any
 
 from admission.counting.prompts import Chat, Prompt
-from admission.dialects.chat import TEMPLATE_FIELDS
-from admission.dialects.job import Job, objects, plain_prompts, truncation
+from admission.dialects import envelopes
+from admission.dialects.chat import TEMPLATE_FIELDS, chat_prompt
+from admission.dialects.reading import objects, plain_prompts, truncation
 from admission.errors import uncountable
 from admission.jsonbody import JsonObject
+from admission.model import Api, Job
 from admission.policy.inputs import check_prompt_count
+from admission.policy.limits import MAX_INPUTS
 
 
-def read(body: JsonObject) -> Job:
+def read(body: JsonObject) -> Job[Prompt]:
     if "data" in body:
         raise uncountable("data", "a server plugin makes the prompt from it")
     # With both fields, either may run, so both are counted.
     fields = [name for name in ("input", "messages") if body.get(name) is not None] or ["input"]
     prompts = [prompt for field in fields for prompt in _prompts(body, field)]
-    exact = len(fields) == 1 and body.get("padding") != "max_length"
-    return Job(prompts, fields[0], truncation=truncation(body), exact=exact)
+    return Job(
+        prompts,
+        fields[0],
+        truncation=truncation(body, prompts),
+        model=body.get("model"),
+        exact=len(fields) == 1 and body.get("padding") != "max_length",
+        renamed={"prompt": "input", "messages": fields[-1]},
+    )
 
 
 def _prompts(body: JsonObject, field: str) -> list[Prompt]:
     value = body.get(field)
     if isinstance(value, list) and value and _is_conversation(value[0]):
-        check_prompt_count(len(value), field)
+        check_prompt_count(len(value), field, MAX_INPUTS)
         return [_chat(messages, body, field) for messages in value]
     if field == "messages" or _is_conversation(value):
         return [_chat(value, body, field)]
-    return plain_prompts(body, field)
+    return plain_prompts(body, field, MAX_INPUTS)
 
 
 def _is_conversation(value: Any) -> bool:
@@ -36,4 +46,17 @@ def _is_conversation(value: Any) -> bool:
 
 def _chat(messages: Any, body: JsonObject, field: str) -> Chat:
     options = {name: body[name] for name in TEMPLATE_FIELDS if body.get(name) is not None}
-    return Chat({"add_generation_prompt": False, **options, "messages": objects(messages, field)})
+    prompt = chat_prompt(objects(messages, field), {"add_generation_prompt": False, **options})
+    # Unlike chat, these routes do not rename `reasoning_content`.
+    return Chat({**prompt.request, "messages": messages})
+
+
+EMBEDDINGS_API = Api(
+    name="/v1/embeddings",
+    envelope=envelopes.openai,
+    read=read,
+    content=("input", "messages"),
+    sample={"input": "Hi"},
+)
+CLASSIFY_API = replace(EMBEDDINGS_API, name="/classify")
+POOLING_API = replace(EMBEDDINGS_API, name="/pooling", sample=None)

@@ -6,11 +6,17 @@ from admission.errors import Code, Refusal, uncountable
 from admission.jsonbody import JsonObject
 
 # These reach the tokenizer itself, so /tokenize would count the prompt already cut.
-_TOKENIZER_SWITCHES = ("tokenize", "truncation", "max_length", "padding", "tokenizer_kwargs")
 _TOKENIZER_DOORS = ("chat_template_kwargs", "mm_processor_kwargs")
+_OFF = (None, False, "do_not_truncate", "do_not_pad")
+TOKENIZER_SWITCHES = ("tokenize", "truncation", "max_length", "padding", "tokenizer_kwargs")
+_WATCHED = frozenset(
+    {*_TOKENIZER_DOORS, "kv_transfer_params", "prompt_embeds", "logits_processors"}
+)
 
 
 def check_fields(body: JsonObject, allowed_processors: re.Pattern[str] | None) -> None:
+    if _WATCHED.isdisjoint(body):
+        return
     for door in _TOKENIZER_DOORS:
         kwargs = body.get(door)
         if isinstance(kwargs, dict):
@@ -26,14 +32,21 @@ def check_fields(body: JsonObject, allowed_processors: re.Pattern[str] | None) -
 
 
 def _check_tokenizer_switches(door: str, kwargs: JsonObject) -> None:
-    for switch in _TOKENIZER_SWITCHES:
-        if switch in kwargs:
-            raise Refusal(
-                Code.TRUNCATION_REFUSED,
-                f"`{door}.{switch}` can cut or pad the prompt where no count sees it. "
-                "Send the request without it.",
-                param=f"{door}.{switch}",
-            )
+    switches = [name for name in ("truncation", "padding") if kwargs.get(name) not in _OFF]
+    # A chat template turns truncation off unless it is asked for. A processor does not.
+    cuts_by_default = door != "chat_template_kwargs" and kwargs.get("truncation") is None
+    if cuts_by_default and kwargs.get("max_length") is not None:
+        switches.append("max_length")
+    if switches:
+        raise Refusal(
+            Code.TRUNCATION_REFUSED,
+            f"`{door}.{switches[0]}` can cut or pad the prompt where no count sees it. "
+            "Send the request without it.",
+            param=f"{door}.{switches[0]}",
+        )
+    for name in "tokenizer_kwargs", "text_kwargs":
+        if isinstance(kwargs.get(name), dict):
+            _check_tokenizer_switches(f"{door}.{name}", kwargs[name])
 
 
 def _check_processor(processor: object, allowed: re.Pattern[str] | None) -> None:

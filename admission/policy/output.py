@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from admission.errors import Code, Refusal, overflow_message
+from admission.jsonbody import JsonObject
 from admission.policy.limits import Count, Limits
 
 
@@ -17,6 +18,10 @@ class OutputAsk:
     # The least limit that the request can run with, and the field that says so.
     floor: int = 0
     floor_param: str = "min_tokens"
+    # Where a limit is written, if not in `param`. A dot leads into an object.
+    fields: tuple[str, ...] = ()
+    # The server would not read the limit where the client put it.
+    misplaced: bool = False
 
 
 class OutputLimit(NamedTuple):
@@ -38,8 +43,9 @@ def room(prompt_tokens: int, limits: Limits) -> int:
 
 def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit | None:
     """The limit to write into a request whose prompt fits, or None to leave it as it is."""
+    as_given = OutputLimit(ask.tokens, "copied") if ask.misplaced and ask.tokens else None
     if not limits.sets_output:
-        return None
+        return as_given
     # Room never grows with the prompt, so the longest prompt has the least.
     available = _safe_room(count.longest, count.margin, limits)
     if ask.floor > available:
@@ -54,17 +60,29 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
         wanted = limits.default_max_tokens or ask.unset_means or available
         return OutputLimit(max(min(wanted, available), ask.floor), "filled")
     if ask.tokens <= available:
-        return None
+        return as_given
     if limits.clamp:
         return OutputLimit(available, "clamped")
     message = (
         f"`{ask.param}` is {ask.tokens}, but the largest that passes "
-        f"with a prompt of {count.longest} tokens is {available}."
+        f"with a prompt of {count.longest} tokens is {available}. "
+        # Agents read the room from this form, in a message that also says `max_tokens`.
+        f"({Code.MAX_TOKENS_TOO_LARGE}, available_tokens: {available}) "
+        "Lower it, or start the proxy with --excess-max-tokens clamp."
     )
     if ask.tokens <= _safe_room(1, count.margin, limits):
         detail = f"it leaves room for {available} of the {ask.tokens} tokens asked for"
         message += " " + overflow_message(limits.model_len, detail)
     raise Refusal(Code.MAX_TOKENS_TOO_LARGE, message, param=ask.param, limit=available)
+
+
+def write_limit(body: JsonObject, ask: OutputAsk, tokens: int) -> None:
+    for field in ask.fields or (ask.param,):
+        if "." in field:
+            outer, inner = field.split(".")
+            body[outer] = {**(body.get(outer) or {}), inner: tokens}
+        else:
+            body[field] = tokens
 
 
 def _safe_room(prompt_tokens: int, margin: int, limits: Limits) -> int:

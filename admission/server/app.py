@@ -5,42 +5,43 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from admission.client import Client
-from admission.dialects.routes import OTHER, Route
+from admission.backends.base import OTHER
+from admission.backends.routes import Route
+from admission.dialects import envelopes
 from admission.errors import Code, Refusal, invalid, not_ready
-from admission.gate import Verdict
+from admission.gate import Gate
 from admission.logs import log_crash
-from admission.monitor import Monitor
+from admission.model import Api, Refuse
 from admission.server.auth import KeyCheck
-from admission.server.body import read_body
-from admission.server.capacity import Capacity, Seat
+from admission.server.body import invite_body, read_body
+from admission.server.capacity import Capacity, Reservation
+from admission.server.cors import Cors, preflight_method
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
-from admission.server.forward import Forwarder
 from admission.server.metrics import Metrics
+from admission.server.pipeline import Pipeline
 from admission.server.record import Recorder
-from admission.server.status import describe_limits
-from admission.startup import Setup
+from admission.status import describe
 
 _READS = ("GET", "HEAD")
 _PROBES = ("/healthz", "/readyz", "/metrics")
 _CHECK = "/admission/check"
-_LIMITS = Route(name="/admission/limits")
-_VLLM_METRICS = Route(name="/upstream/metrics")
-_OWN_ROUTES = {route.name: route for route in (_LIMITS, _VLLM_METRICS)}
+_LIMITS = Api(name="/admission/limits", envelope=envelopes.openai, runs_prompts=False)
+_UPSTREAM_METRICS = Api(name="/upstream/metrics", envelope=envelopes.openai, runs_prompts=False)
+_OWN_APIS = {api.name: api for api in (_LIMITS, _UPSTREAM_METRICS)}
 _DRAINING = "the proxy is shutting down"
 
 
 class App:
-    def __init__(self, setup: Setup, client: Client, monitor: Monitor) -> None:
-        self._setup = setup
-        self._settings = settings = setup.settings
-        self._monitor = monitor
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        settings = gate.rules.settings
         self._check_key = (
             KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
         )
         self._metrics = Metrics()
         self._recorder = Recorder(self._metrics)
-        self._forwarder = Forwarder(settings, client, monitor, self._metrics)
+        self._pipeline = Pipeline(gate, self._metrics)
+        self._cors = Cors(gate.site.client)
         self.capacity = Capacity(settings.max_inflight, settings.max_buffered_bytes)
         self.draining = False
         self._add_gauges()
@@ -49,9 +50,10 @@ class App:
         path = request.rel_url.raw_path
         if path in _PROBES and request.method in _READS:
             return self._probe(path)
-        exchange = Exchange.begin(request, self._route(request.method, path))
+        route = self._route(request, path)
+        exchange = Exchange.begin(request, route.api)
         try:
-            response = await self._answer(exchange, path)
+            response = await self._answer(exchange, route, path)
             exchange.status = response.status
         except asyncio.CancelledError:
             exchange.client_left = True
@@ -62,51 +64,76 @@ class App:
             response.force_close()
         return response
 
-    def _route(self, method: str, path: str) -> Route:
-        if method in _READS and path in _OWN_ROUTES:
-            return _OWN_ROUTES[path]
-        return self._setup.router.match(method, _checked_path(method, path) or path)
+    def _route(self, request: web.BaseRequest, path: str) -> Route:
+        method = request.method
+        if asked := preflight_method(request):
+            # It goes to the server that the request itself would.
+            route = self._gate.route(asked, _checked_path(asked, path) or path, has_body=False)
+            if isinstance(route.origin, str):
+                return Route(OTHER, route.backend, route.origin)
+        route = self._gate.route(
+            method, _checked_path(method, path) or path, has_body=request.body_exists
+        )
+        return (
+            route._replace(api=_OWN_APIS[path]) if path in _OWN_APIS and method in _READS else route
+        )
 
-    async def _answer(self, exchange: Exchange, path: str) -> web.StreamResponse:
+    async def _answer(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
+        refusal_status = self._gate.rules.settings.refusal_status
         try:
-            return await self._serve(exchange, path)
+            response = await self._serve(exchange, route, path)
         except Refusal as refusal:
-            return exchange.refuse(refusal, self._settings.refusal_status)
+            response = exchange.refuse(refusal, refusal_status)
         except Exception as error:
             log_crash("request_crashed", error, id=exchange.id)
             crash = Refusal(Code.INTERNAL_ERROR, "The proxy failed; its log has the trace.")
             if exchange.status is not None:
                 exchange.refusal = crash
                 raise ConnectionResetError from None  # the reply has begun, and can only be cut
-            return exchange.refuse(crash, self._settings.refusal_status)
+            response = exchange.refuse(crash, refusal_status)
+        is_own = exchange.status is None and (exchange.refusal or exchange.sent_at is None)
+        if is_own and "Origin" in exchange.request.headers and isinstance(route.origin, str):
+            # The route's own name, since the client's path may hold anything.
+            asked = route.api.name if route.api.read else "/v1/models"
+            await self._cors.share(exchange.request.headers, response, route.origin, asked)
+        return response
 
-    async def _serve(self, exchange: Exchange, path: str) -> web.StreamResponse:
+    async def _serve(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
         request = exchange.request
-        is_probe = path == "/health" and request.method in _READS and not request.body_exists
-        if self._check_key and not is_probe:
+        if self._check_key and not _needs_no_key(request, path):
             self._check_key(request.headers)
-        if exchange.route is _LIMITS:
-            return exchange.reply(describe_limits(self._setup, self._monitor))
+        if route.api is _LIMITS:
+            return exchange.reply(describe(self._gate))
         if self.draining:
             raise not_ready(_DRAINING)
         if not path.startswith("/"):
             raise invalid("The request's target must be a path.")
-        with Seat(self.capacity) as seat:
-            if exchange.route is _VLLM_METRICS:
-                return await self._forwarder.vllm_metrics(exchange)
-            raw = await read_body(request, seat, self._settings.max_body_bytes)
-            if checked := _checked_path(request.method, path):
-                return await self._check(exchange, raw, checked)
-            if path.startswith("/admission/"):
-                raise Refusal(Code.NOT_FOUND, f"Use GET {_LIMITS.name} or POST {_CHECK}/<route>.")
-            return await self._forwarder.forward(exchange, raw)
+        with Reservation(self.capacity) as reservation:
+            if route.api is _UPSTREAM_METRICS:
+                return await self._pipeline.fetch(exchange, route, "/metrics")
+            if route.api.uploads and not path.startswith("/admission/"):
+                await invite_body(request)
+                return await self._pipeline.run(exchange, route, b"", reservation)
+            state = self._gate.watch.state
+            body = await read_body(request, reservation, self._gate.rules.settings.max_body_bytes)
+            if self._gate.watch.state is not state:  # a body can take long to come
+                route = self._route(request, path)
+                exchange.api = route.api
+            if path.startswith("/admission/") and not preflight_method(request):
+                return await self._check(exchange, route, body, reservation)
+            return await self._pipeline.run(exchange, route, body, reservation)
 
-    async def _check(self, exchange: Exchange, raw: bytes, path: str) -> web.Response:
-        if exchange.route is OTHER:
+    async def _check(
+        self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
+    ) -> web.Response:
+        path = _checked_path(exchange.request.method, exchange.request.rel_url.raw_path)
+        if path is None:
+            raise Refusal(Code.NOT_FOUND, f"Use GET {_LIMITS.name} or POST {_CHECK}/<route>.")
+        if route.api is OTHER:
             raise Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
-        await self._forwarder.judge(exchange, raw, path)
-        verdict = exchange.verdict or Verdict()
-        if verdict.refusal and not verdict.refusal.blames_client:
+        request = self._pipeline.request_of(exchange, route, body, reservation)
+        verdict = await self._pipeline.judge(exchange, route, request)
+        if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
             raise verdict.refusal
         return exchange.reply(verdict.summary())
 
@@ -121,19 +148,29 @@ class App:
             return json_response({"ready": False, "reason": problem}, 503, headers)
         return json_response({"ready": True})
 
-    def _problem(self) -> str | None:
-        return _DRAINING if self.draining else self._monitor.problem
+    def _problem(self) -> str:
+        return _DRAINING if self.draining else self._gate.watch.state.reason
 
     def _add_gauges(self) -> None:
-        gauge, monitor = self._metrics.gauge, self._monitor
-        gauge("ready", "1 while /readyz answers 200.", lambda: self._problem() is None)
+        def disagreed() -> bool:
+            counter = self._gate.watch.state.backend.counter
+            return bool(counter and counter.disagreement)
+
+        gauge = self._metrics.gauge
+        gauge("ready", "1 while /readyz answers 200.", lambda: not self._problem())
         gauge("requests_in_progress", "Requests being served.", lambda: self.capacity.requests)
-        gauge("buffered_bytes", "Request bodies held in memory.", lambda: self.capacity.bytes)
+        gauge("buffered_bytes", "Memory held for requests.", lambda: self.capacity.bytes)
         gauge(
             "local_tokenizer_disagreed",
             "1 once --tokenizer has differed from the server, and is out of use.",
-            lambda: bool(monitor.gate and monitor.gate.counter.disagreement),
+            disagreed,
         )
+
+
+def _needs_no_key(request: web.BaseRequest, path: str) -> bool:
+    """A health probe has none, and a browser sends none with a preflight."""
+    is_probe = path == "/health" and request.method in _READS and not request.body_exists
+    return is_probe or preflight_method(request) is not None
 
 
 def _checked_path(method: str, path: str) -> str | None:

@@ -10,7 +10,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from admission.compression import CORRUPT, DECODERS
 from admission.errors import Code, Refusal, invalid
-from admission.server.capacity import Seat
+from admission.server.capacity import Reservation
 
 # The longest a client may stall, in sending its request or in taking the reply.
 CLIENT_PATIENCE_SECONDS = 30.0
@@ -18,7 +18,7 @@ CLIENT_PATIENCE_SECONDS = 30.0
 _LEAST_BYTES_PER_SECOND = 1024
 
 
-async def read_body(request: web.BaseRequest, seat: Seat, limit: int) -> bytes:
+async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
     if not request.body_exists:
         return b""
     encoding = ",".join(request.headers.getall("Content-Encoding", ())).strip().lower()
@@ -27,20 +27,22 @@ async def read_body(request: web.BaseRequest, seat: Seat, limit: int) -> bytes:
         raise invalid(f"Content-Encoding {encoding[:40]!r} is not one of {', '.join(DECODERS)}.")
     declared = request.content_length or 0
     _check_size(declared, limit)
-    seat.check_room(declared)
-    if (
-        request.version == HttpVersion11
-        and request.headers.get("Expect", "").lower() == "100-continue"
-    ):
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    reservation.check_room(declared)
+    await invite_body(request)
     try:
-        raw = await _receive(request, seat, limit)
+        raw = await _receive(request, reservation, limit)
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("The request's chunked framing is broken.") from None
-    return await _decompress(raw, encoding, seat, limit) if encoded else raw
+    return await _decompress(raw, encoding, reservation, limit) if encoded else raw
 
 
-async def _receive(request: web.BaseRequest, seat: Seat, limit: int) -> bytes:
+async def invite_body(request: web.BaseRequest) -> None:
+    expects = request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.version == HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+async def _receive(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
     now = asyncio.get_running_loop().time
     deadline = now() + CLIENT_PATIENCE_SECONDS
     content, pieces, size = request.content, [], 0
@@ -58,19 +60,19 @@ async def _receive(request: web.BaseRequest, seat: Seat, limit: int) -> bytes:
             deadline = min(deadline + earned, now() + CLIENT_PATIENCE_SECONDS)
         size += len(piece)
         _check_size(size, limit)
-        seat.hold(len(piece))
+        reservation.hold(len(piece))
         pieces.append(piece)
     return b"".join(pieces)
 
 
-async def _decompress(raw: bytes, encoding: str, seat: Seat, limit: int) -> bytes:
+async def _decompress(raw: bytes, encoding: str, reservation: Reservation, limit: int) -> bytes:
     decoded, pieces, size = DECODERS[encoding](raw), [], 0
-    seat.release(len(raw))
+    reservation.add(-len(raw))
     try:
         while piece := await asyncio.to_thread(next, decoded, b""):
             size += len(piece)
             _check_size(size, limit)
-            seat.hold(len(piece))
+            reservation.hold(len(piece))
             pieces.append(piece)
     except CORRUPT:
         raise invalid(f"The body is declared as {encoding}, but is damaged or cut short.") from None

@@ -11,7 +11,7 @@ class Capacity:
         self.bytes = 0
 
 
-class Seat:
+class Reservation:
     """One request's share of the capacity, given back on leaving the `with` block."""
 
     __slots__ = ("_bytes", "_capacity")
@@ -20,7 +20,7 @@ class Seat:
         self._capacity = capacity
         self._bytes = 0
 
-    def __enter__(self) -> "Seat":
+    def __enter__(self) -> "Reservation":
         capacity = self._capacity
         if capacity.requests >= capacity.max_requests:
             message = (
@@ -32,7 +32,7 @@ class Seat:
 
     def __exit__(self, *exception: object) -> None:
         self._capacity.requests -= 1
-        self.release(self._bytes)
+        self.add(-self._bytes)
 
     def check_room(self, size: int) -> None:
         capacity = self._capacity
@@ -45,9 +45,15 @@ class Seat:
 
     def hold(self, size: int) -> None:
         self.check_room(size)
+        self.add(size)
+
+    def hold_derived(self, size: int) -> None:
+        """For what is made from the body. A request that is alone is never refused for it."""
+        if size > 0 and self._capacity.bytes > self._bytes:
+            self.check_room(size)
+        self.add(size)
+
+    def add(self, size: int) -> None:
+        """Charge for what cannot be refused any more, or with a negative size, give back."""
         self._bytes += size
         self._capacity.bytes += size
-
-    def release(self, size: int) -> None:
-        self._bytes -= size
-        self._capacity.bytes -= size

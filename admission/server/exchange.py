@@ -8,53 +8,69 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from admission.dialects.routes import DecisionRoute, Route
+from admission.dialects.replies import ReplyScanner
 from admission.errors import Refusal
-from admission.gate import Verdict
 from admission.jsonbody import JsonObject
+from admission.model import Api, Refuse, Verdict
+from admission.policy.limits import Count
+from admission.policy.output import OutputLimit
 
 SERVER_NAME = "admission-proxy"
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_NO_COUNT = Count.none()
 
 
 @dataclass(slots=True)
 class Exchange:
     request: web.BaseRequest
-    route: Route
+    api: Api
     id: str
     started: float = field(default_factory=time.perf_counter)
-    # What the gate found. Under --shadow it is not acted on.
+    # What the gate found, once it has judged. Under --shadow it is not acted on.
     verdict: Verdict | None = None
     # The error that the client was sent, or that cut its reply.
     refusal: Refusal | None = None
     status: int | None = None
-    # Whether the body sent on had its output limit set.
-    rewritten: bool = False
+    # The output limit that was written into the body that went on.
+    written: OutputLimit | None = None
     billed: int | None = None
+    # The server's answer came to its end, and whether the output limit ended it.
+    answered: bool = False
+    hit_output_limit: bool = False
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
 
     @classmethod
-    def begin(cls, request: web.BaseRequest, route: Route) -> "Exchange":
-        given = request.headers.get("X-Request-Id", "")
-        return cls(
-            request,
-            route,
-            given if _PLAIN_ID.fullmatch(given) else f"{random.getrandbits(64):016x}",
-        )
+    def begin(cls, request: web.BaseRequest, api: Api) -> "Exchange":
+        given = request.headers.get("X-Request-Id")
+        plain = given and _PLAIN_ID.fullmatch(given)
+        return cls(request, api, given if given and plain else f"{random.getrandbits(64):016x}")
+
+    @property
+    def count(self) -> Count:
+        return self.verdict.count if self.verdict else _NO_COUNT
+
+    @property
+    def objection(self) -> Refusal | None:
+        """Why the gate refused the request, or under --shadow would have."""
+        return self.verdict.refusal if isinstance(self.verdict, Refuse) else None
+
+    def note_answer(self, scanner: ReplyScanner) -> None:
+        self.answered, self.hit_output_limit = True, scanner.hit_output_limit()
+        self.billed = scanner.prompt_tokens()
 
     def headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self.id}
-        if isinstance(self.route, DecisionRoute):
-            headers["X-TypeSafe-Request-Id"] = self.id  # typesafe-sdk raises without it
-        if self.verdict and (count := self.verdict.count):
+        for name in self.api.id_headers:
+            headers[name] = self.id
+        if count := self.count:
             headers["X-Admission-Prompt-Tokens"] = str(count.longest)
             headers["X-Admission-Total-Tokens"] = str(count.total)
             if not count.exact:
                 headers["X-Admission-Exact"] = "false"
-            if self.rewritten and self.verdict.output:
-                headers["X-Admission-Max-Tokens"] = str(self.verdict.output.tokens)
+        if self.written:
+            headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers
 
     def reply(self, body: JsonObject, status: int = 200) -> web.Response:
@@ -62,9 +78,8 @@ class Exchange:
 
     def refuse(self, refusal: Refusal, refusal_status: int) -> web.Response:
         self.refusal = refusal.detached()
-        status = refusal.status(too_long=refusal_status, invalid=self.route.invalid_status)
-        count = self.verdict.count if self.verdict else None
-        response = self.reply(self.route.envelope(refusal, status, count), status)
+        status = refusal.status(too_long=refusal_status, invalid=self.api.invalid_status)
+        response = self.reply(self.api.envelope(refusal, status, self.count), status)
         response.headers["X-Admission-Code"] = refusal.code.value
         if status == 503:
             response.headers["Retry-After"] = "1"

@@ -7,51 +7,50 @@ import os
 import resource
 import signal
 import socket
+from typing import Any
 
 from aiohttp import web
 
 from admission import __version__
+from admission.backends.routes import counted_somewhere
 from admission.client import MAX_HEADER_BYTES, MAX_HEADERS
+from admission.config.settings import Settings
 from admission.errors import BadSetting
+from admission.gate import open_gate
 from admission.logs import capture_library_logs, log
-from admission.monitor import Monitor
 from admission.server.app import App
-from admission.startup import Setup
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 _DRAIN_POLL_SECONDS = 0.02
+SERVER_OPTIONS: dict[str, Any] = {
+    "handler_cancellation": True,  # a client that leaves must stop its generation
+    "auto_decompress": False,
+    "access_log": None,
+    "keepalive_timeout": _KEEP_ALIVE_SECONDS,
+    "max_line_size": MAX_HEADER_BYTES,
+    "max_field_size": MAX_HEADER_BYTES,
+    "max_headers": MAX_HEADERS,
+}
 
 
-async def serve(setup: Setup) -> None:
-    settings = setup.settings
-    capture_library_logs()
-    _raise_file_limit()
-    gc.freeze()  # or every full collection would walk all that the imports made
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-
-    async with setup.client() as client:
-        monitor = Monitor(setup, client)
-        app = App(setup, client, monitor)
-        server = web.Server(
-            app.handle,
-            handler_cancellation=True,  # a client that leaves must stop its generation
-            auto_decompress=False,
-            access_log=None,
-            keepalive_timeout=_KEEP_ALIVE_SECONDS,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
-        )
+async def serve(settings: Settings) -> None:
+    async with open_gate(settings) as gate:
+        capture_library_logs()
+        _raise_file_limit()
+        gc.freeze()  # or every full collection would walk all that the imports made
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        app = App(gate)
+        server = web.Server(app.handle, **SERVER_OPTIONS)
         # The drain below owns the deadline, so aiohttp's own is next to none.
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
-        watching = asyncio.create_task(monitor.watch())
+        watching = asyncio.create_task(gate.watch.run())
         try:
-            await _listen(runner, setup)
+            await _listen(runner, settings)
             await signals.get()
             app.draining = True
             _notify_systemd("STOPPING=1")
@@ -66,8 +65,7 @@ async def serve(setup: Setup) -> None:
             await runner.cleanup()
 
 
-async def _listen(runner: web.ServerRunner, setup: Setup) -> None:
-    settings = setup.settings
+async def _listen(runner: web.ServerRunner, settings: Settings) -> None:
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
     except OSError as error:
@@ -80,13 +78,20 @@ async def _listen(runner: web.ServerRunner, setup: Setup) -> None:
         port=runner.addresses[0][1],
         upstream=settings.upstream,
         cap=settings.cap,
-        key_required=settings.api_key is not None,
+        key_required=settings.requires_key,
         version=__version__,
     )
+    warn_of_open_doors(settings)
+    # Listening, not /readyz: a model may load for longer than any start timeout.
+    _notify_systemd("READY=1")
+
+
+def warn_of_open_doors(settings: Settings) -> None:
     if settings.shadow:
         log("warning", "shadow", note="the promises are off: what would be refused is forwarded")
-    # Listening, not /readyz: vLLM may load for longer than any start timeout.
-    _notify_systemd("READY=1")
+    for path in filter(counted_somewhere, settings.pass_):
+        note = "--pass opens a route that can be counted, so the server may cut its input unseen"
+        log("warning", "counted_route_passed", path=path, note=note)
 
 
 def _busy(app: App, server: web.Server) -> bool:

@@ -12,7 +12,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from admission.dialects.routes import DECISION_ROUTES, VLLM_ROUTES
+from admission.backends.kinds import COUNTED_APIS
 
 _TOKEN_BUCKETS = (64, 256, 1024, 4096, 8192, 16384, 32000, 65536, 131072)
 _COUNT_BUCKETS = (0.0005, 0.002, 0.01, 0.05, 0.1, 0.25, 1, 5)
@@ -47,8 +47,8 @@ class Metrics:
             "upstream_seconds", "Time from forwarding to the reply's end.", _UPSTREAM_BUCKETS
         )
         # An alert on an increase misses a series that first appears at 1.
-        for route in (*DECISION_ROUTES, *VLLM_ROUTES):
-            self.mismatches(route.name)
+        for api in COUNTED_APIS:
+            self.mismatches(api.name)
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"admission_{name}", text, registry=self.registry).set_function(read)

@@ -5,6 +5,7 @@ import time
 
 from admission import logs
 from admission.errors import Refusal
+from admission.model import Admit
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 
@@ -28,31 +29,30 @@ class Recorder:
         logs.write([_log_line(exchange, at) for exchange, at in ended])
 
     def _measure(self, exchange: Exchange, ended_at: float) -> None:
-        metrics, route, verdict = self._metrics, exchange.route.name, exchange.verdict
+        metrics, route, verdict = self._metrics, exchange.api.name, exchange.verdict
         outcome, refusal = _outcome(exchange)
         metrics.requests(route, outcome, refusal.code.value if refusal else "none").inc()
-        if verdict and outcome != "checked":
-            if verdict.count:
-                metrics.prompt_tokens(route).observe(verdict.count.longest)
-            if verdict.output:
+        if verdict and verdict.count and outcome != "checked":
+            metrics.prompt_tokens(route).observe(verdict.count.longest)
+            if isinstance(verdict, Admit) and verdict.output:
                 metrics.output_limits(route, verdict.output.action).inc()
         if exchange.count_seconds is not None:
             metrics.count_seconds(route).observe(exchange.count_seconds)
         if exchange.sent_at is not None:
             metrics.upstream_seconds(route).observe(ended_at - exchange.sent_at)
-            if not (verdict and verdict.count) and exchange.request.method == "POST":
+            if not exchange.count and exchange.request.method == "POST":
                 metrics.uncounted_posts(route).inc()
 
 
 def _log_line(exchange: Exchange, ended_at: float) -> str:
-    verdict = exchange.verdict
-    count, output = (verdict.count, verdict.output) if verdict else (None, None)
+    verdict, count = exchange.verdict, exchange.count or None
+    output = verdict.output if isinstance(verdict, Admit) else None
     outcome, refusal = _outcome(exchange)
     failure = refusal.message if refusal and not refusal.blames_client else None
     fields = {
         "id": exchange.id,
         "method": exchange.request.method,
-        "route": exchange.route.name,
+        "route": exchange.api.name,
         "status": exchange.status,
         "verdict": outcome,
         "code": refusal and refusal.code.value,
@@ -72,11 +72,10 @@ def _log_line(exchange: Exchange, ended_at: float) -> str:
 def _outcome(exchange: Exchange) -> tuple[str, Refusal | None]:
     if exchange.refusal:
         return "refused" if exchange.refusal.blames_client else "failed", exchange.refusal
-    verdict = exchange.verdict
     if exchange.sent_at is None:
         if exchange.client_left:
             return "abandoned", None
-        return ("checked", verdict.refusal) if verdict else ("answered", None)
-    if verdict and verdict.refusal:
-        return "shadowed", verdict.refusal
-    return "admitted" if verdict else "forwarded", None
+        return ("checked", exchange.objection) if exchange.verdict else ("answered", None)
+    if exchange.objection:
+        return "shadowed", exchange.objection
+    return "admitted" if exchange.count else "forwarded", None

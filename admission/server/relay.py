@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
 
 import aiohttp
 from aiohttp import HttpVersion11, web
@@ -11,21 +13,27 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from admission.client import Client, connection_failure
-from admission.errors import Refusal
 from admission.server import body
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import SERVER_NAME, Exchange
 from admission.server.headers import end_to_end, writable
+from admission.server.stalls import StallTimer
 
 # The body goes on whole and decompressed, and to another host.
-_RESTATED = ("host", "content-length", "content-encoding", "expect")
+_RESTATED = ("Host", "Expect", "Content-Length", "Content-Encoding")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
+_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
+# A larger reply may not fit the socket's buffer, so its client is watched for stalls.
+_AT_ONCE_BYTES = 65536
+
+
+def is_stream(reply: aiohttp.ClientResponse) -> bool:
+    return reply.headers.get("Content-Type", "").startswith(_STREAM_TYPES)
 
 
 class Relay:
-    def __init__(self, client: Client, *, swaps_key: bool) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._swaps_key = swaps_key
 
     async def send(
         self,
@@ -33,82 +41,136 @@ class Relay:
         origin: str,
         payload: bytes,
         *,
+        swaps_key: bool,
+        host: str | None = None,
         target: str | None = None,
         decompress: bool = False,
     ) -> aiohttp.ClientResponse:
         """Use the reply in `async with`: leaving early closes it, which stops the generation."""
         request = exchange.request
-        headers = end_to_end(request.headers, _RESTATED)
-        if self._swaps_key:
+        uploads = exchange.api.uploads and request.body_exists
+        headers = end_to_end(request.headers, _RESTATED[:2] if uploads else _RESTATED)
+        if host is not None:
+            headers["Host"] = host
+        if swaps_key:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
             headers.update(self._client.credentials)
         try:
             async with asyncio.timeout(self._client.timeout):
-                return await self._client.session.request(
+                reply = await self._client.session.request(
                     request.method,
-                    URL(origin + (target or request.rel_url.raw_path_qs), encoded=True),
+                    _url(origin, target or request.rel_url.raw_path_qs),
                     headers=headers,
-                    data=payload or None,
+                    data=request.content if uploads else payload or None,
                     allow_redirects=False,
                     auto_decompress=decompress,
                 )
         except _FAILURES as error:
             raise connection_failure(origin, error, self._client.timeout) from None
+        self._client.heard[origin] = time.monotonic()
+        return reply
 
-    async def read(self, reply: aiohttp.ClientResponse) -> bytes:
+    async def read(self, reply: aiohttp.ClientResponse, hold: Callable[[int], None]) -> bytes:
         pieces = []
-        while piece := await self._next_piece(reply):
-            pieces.append(piece)
-        return b"".join(pieces)
-
-    def respond(
-        self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
-    ) -> web.Response:
-        """Answer with a reply that was read whole and decompressed, and perhaps added to."""
-        headers = _reply_headers(exchange, reply, ("content-length", "content-encoding"))
-        return web.Response(
-            status=reply.status, reason=_reason(reply), headers=headers, body=payload
-        )
-
-    async def stream(
-        self, exchange: Exchange, reply: aiohttp.ClientResponse, watch: Callable[[bytes], None]
-    ) -> web.StreamResponse:
-        """Pass the reply on piece by piece, showing each to `watch` once it is on its way."""
-        headers = _reply_headers(exchange, reply)
-        if reply.content.is_eof():
-            whole = await self.read(reply)
-            watch(whole)
-            return web.Response(
-                status=reply.status, reason=_reason(reply), headers=headers, body=whole
-            )
-        response = web.StreamResponse(status=reply.status, reason=_reason(reply), headers=headers)
-        exchange.status = reply.status
-        old_client = exchange.request.version < HttpVersion11
-        if old_client:
-            response.force_close()  # it has no chunks, so the close marks the end
         try:
-            await response.prepare(exchange.request)
-            while piece := await self._next_piece(reply):
-                async with asyncio.timeout(body.CLIENT_PATIENCE_SECONDS):
-                    await response.write(piece)
-                watch(piece)
-        except Refusal as failure:
-            exchange.refusal = failure.detached()
-            _cut(exchange.request, reset=old_client)
-        except (ConnectionError, TimeoutError):
-            exchange.client_left = True
-            _cut(exchange.request, reset=True)
-        return response
-
-    async def _next_piece(self, reply: aiohttp.ClientResponse) -> bytes:
-        try:
-            if reply.content.is_eof():
-                return reply.content.read_nowait()
-            async with asyncio.timeout(self._client.timeout):
-                return await reply.content.readany()
+            while not reply.content.at_eof():
+                async with asyncio.timeout(self._client.timeout):
+                    pieces.append(await reply.content.readany())
+                hold(len(pieces[-1]))
         except _FAILURES as error:
             raise connection_failure(str(reply.url.origin()), error, self._client.timeout) from None
+        return b"".join(pieces)
+
+    async def respond(
+        self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
+    ) -> web.StreamResponse:
+        """Answer with a reply that was read whole and decompressed, and perhaps added to."""
+        headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
+        if len(payload) <= _AT_ONCE_BYTES:
+            return _whole(reply, headers, payload)
+        headers["Content-Length"] = str(len(payload))
+        pieces = (
+            payload[at : at + _AT_ONCE_BYTES] for at in range(0, len(payload), _AT_ONCE_BYTES)
+        )
+
+        async def next_piece() -> bytes:
+            return next(pieces, b"")
+
+        return await self._pour(exchange, reply, headers, next_piece, lambda piece: None)
+
+    async def stream(
+        self,
+        exchange: Exchange,
+        reply: aiohttp.ClientResponse,
+        watch: Callable[[bytes], None],
+        *,
+        decompressed: bool = False,
+    ) -> web.StreamResponse:
+        """Pass the reply on piece by piece, showing each to `watch` once it is on its way."""
+        stale = decompressed and "Content-Encoding" in reply.headers
+        headers = _reply_headers(exchange, reply, _RESTATED[2:] if stale else ())
+        content = reply.content
+        if content.is_eof() and not content.exception() and content.total_bytes <= _AT_ONCE_BYTES:
+            watch(payload := content.read_nowait())
+            return _whole(reply, headers, payload)
+        return await self._pour(exchange, reply, headers, content.readany, watch)
+
+    async def _pour(
+        self,
+        exchange: Exchange,
+        reply: aiohttp.ClientResponse,
+        headers: CIMultiDict[str],
+        next_piece: Callable[[], Awaitable[bytes]],
+        watch: Callable[[bytes], None],
+    ) -> web.StreamResponse:
+        request, client, origin = exchange.request, self._client, str(reply.url.origin())
+        response = web.StreamResponse(status=reply.status, reason=_reason(reply), headers=headers)
+        exchange.status = reply.status
+        old_client = request.version < HttpVersion11
+        if old_client:
+            response.force_close()  # it has no chunks, so the close marks the end
+        timer = StallTimer(
+            request.transport,
+            server_limit=client.timeout,
+            client_limit=body.CLIENT_PATIENCE_SECONDS,
+            server_stalled=lambda: reply.content.set_exception(TimeoutError()),
+            client_stalled=lambda: _cut(request, reset=True),
+            moved=lambda: client.heard.update({origin: time.monotonic()}),
+        )
+        try:
+            await response.prepare(request)
+            while piece := await next_piece():
+                timer.steps += 1
+                await response.write(piece)
+                timer.steps += 1
+                watch(piece)
+        except (ConnectionError, *_FAILURES) as error:
+            if timer.steps % 2 or not request.transport or request.transport.is_closing():
+                exchange.client_left = True
+                _cut(request, reset=True)
+            else:
+                exchange.refusal = connection_failure(origin, error, client.timeout)
+                _cut(request, reset=old_client)
+        finally:
+            timer.stop()
+        return response
+
+
+def _url(origin: str, target: str) -> URL:
+    return _cached_url(origin + target) if "?" not in target else URL(origin + target, encoded=True)
+
+
+@lru_cache(maxsize=64)
+def _cached_url(text: str) -> URL:
+    """A URL keeps the parts that it has worked out. One with a query may hold a key."""
+    return URL(text, encoded=True)
+
+
+def _whole(
+    reply: aiohttp.ClientResponse, headers: CIMultiDict[str], payload: bytes
+) -> web.Response:
+    return web.Response(status=reply.status, reason=_reason(reply), headers=headers, body=payload)
 
 
 def _reply_headers(
@@ -117,8 +179,10 @@ def _reply_headers(
     headers = end_to_end(reply.headers, also_drop)
     headers.setdefault("Server", SERVER_NAME)
     headers.update(exchange.headers())
+    if is_stream(reply):
+        headers["X-Accel-Buffering"] = "no"  # or an nginx in front holds the stream back
     if location := headers.get("Location"):
-        # vLLM redirects to its own address, which would lead the client around the proxy.
+        # A server redirects to its own address, which would lead the client around the proxy.
         own = f"{reply.url.origin()}/"
         if location.startswith(own):
             headers["Location"] = "/" + location.removeprefix(own).lstrip("/")

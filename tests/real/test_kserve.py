@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 from tests.support.deploy import DEPLOY, documents
 from tests.support.proxy import ROOT, run
 from tests.support.real import serving

@@ -5,10 +5,9 @@ import shutil
 import pytest
 from hypothesis import assume, given, settings
 
-from admission.commands.simulator import MODEL
 from admission.counting.conversation import Feature
 from admission.counting.local import load_pretrained
-from admission.dialects.routes import VLLM_ROUTES
+from admission.testing.simulator import MODEL
 from tests.support import conversations
 from tests.support.arbitrary import damaged_requests
 from tests.support.real import render_server
@@ -94,7 +93,7 @@ def test_a_custom_tool_is_counted_by_an_upper_bound(rendering, proxies):
     assert 0 <= found["total_tokens"] - rendered_length(rendering, RESPONSES, body) <= 8
 
 
-@pytest.mark.parametrize("path", [route.name for route in VLLM_ROUTES])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
 def test_arbitrary_json_is_never_a_5xx_and_never_miscounted(rendering, proxies, path):
     @settings(max_examples=300)
     @given(damaged_requests(path))

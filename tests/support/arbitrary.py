@@ -61,6 +61,8 @@ _SOUND = {
     },
 }
 
+ROUTES = sorted({*_SOUND, *(case["path"] for case in RECORDED)})
+
 
 @st.composite
 def damaged_requests(draw, path):

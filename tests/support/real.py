@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 
-from admission.commands.simulator import MODEL
+from admission.testing.simulator import MODEL
 from tests.support.proxy import ROOT, Endpoint, eventually, free_port
 
 _NO_GPU = {

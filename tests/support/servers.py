@@ -12,8 +12,8 @@ from pathlib import Path
 from admission.shim import reference_shim
 from aiohttp import web
 
-from admission.commands.simulator import MODEL, SimulatedVllm
 from admission.counting.local import load_pretrained
+from admission.testing.simulator import MODEL, SimulatedVllm
 from tests.support.proxy import Endpoint, free_port
 
 tokenizer = cache(load_pretrained)
@@ -47,6 +47,8 @@ class Vllm(SimulatedVllm, Endpoint):
         SimulatedVllm.__init__(self, tokenizer(MODEL), max_model_len, "smol")
         Endpoint.__init__(self, f"http://127.0.0.1:{free_port()}")
         self.seen = []
+        # The length of each prompt that it has run.
+        self.ran = []
         # Handlers that answer in the simulator's place, by path.
         self.instead = {}
         self._loop = asyncio.new_event_loop()
@@ -56,10 +58,10 @@ class Vllm(SimulatedVllm, Endpoint):
     def received(self, path):
         return [seen for seen in self.seen if seen.target.partition("?")[0] == path]
 
-    def answer(self, path, body, status=200):
+    def answer(self, path, body, status=200, content_type="application/json"):
         async def handler(request):
             raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-            return web.Response(body=raw, status=status, content_type="application/json")
+            return web.Response(body=raw, status=status, content_type=content_type)
 
         self.instead[path] = handler
 
@@ -100,6 +102,11 @@ class Vllm(SimulatedVllm, Endpoint):
         )
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+
+    def usage(self, prompts):
+        usage = super().usage(prompts)
+        self.ran += map(len, prompts)
+        return usage
 
     def content_text(self, content):
         """An image takes more tokens the larger it is, as with a vision model."""

@@ -1,0 +1,111 @@
+"""The shim's /v1/systemone, and OpenAI's /v1/decisions, which the shim maps onto it."""
+
+import json
+from dataclasses import replace
+
+from admission.backends.shim.rendering import Decision, Shim
+from admission.dialects import envelopes
+from admission.errors import Code, Refusal, invalid, uncountable
+from admission.jsonbody import JsonObject, check_structure, parse_object
+from admission.model import Api, Job
+from admission.policy.inputs import check_prompt_count
+from admission.policy.limits import Count
+
+
+def decision_api(raw_path: str) -> Api | None:
+    # The shim tests the undecoded path's start, after http.server has folded leading slashes.
+    path = "/" + raw_path.lstrip("/")
+    return next((api for api in DECISION_APIS if path.startswith(api.name)), None)
+
+
+def read(api: Api, body: JsonObject, shim: Shim) -> Job[Decision]:
+    if api is OPENAI_DECISIONS:
+        if isinstance(body.get("questions"), list):
+            check_prompt_count(len(body["questions"]), "questions")
+        body = shim.from_openai(body)
+    elif shim.file.has("bind_assets") and ("assets" in body or "_parts" in body):
+        raise uncountable("assets", "the shim binds them later; send images in `images`")
+    elif body.get("assets"):
+        raise uncountable("assets", "this release of the shim would leave them out")
+    decision = _decision(body, shim)
+    return Job([decision], "input", model=shim.health.model, answers=True, total_param="questions")
+
+
+def parse(raw: bytes, content_type: str, shim: Shim) -> JsonObject:
+    if not content_type.lower().startswith("multipart/form-data"):
+        return parse_object(raw)
+    if not shim.health.images:
+        raise invalid("This shim reads no images, and so no multipart requests. Send JSON.")
+    body = shim.parse_multipart(content_type, raw)
+    check_structure(json.dumps(body).encode())
+    if not shim.file.has("bind_assets"):
+        # An older shim takes the request's files for images, and has no other use for the map.
+        body.pop("assets", None)
+    return body
+
+
+def _decision(body: JsonObject, shim: Shim) -> Decision:
+    questions = body.get("questions")
+    if "state" not in body or not isinstance(questions, dict):
+        raise invalid("The request needs a `state`, and `questions` as an object keyed by id.")
+    if not questions:
+        message = "`questions` is empty."
+        raise Refusal(Code.INVALID_REQUEST, message, param="questions", server_status=400)
+    check_prompt_count(len(questions), "questions")
+    if not all(isinstance(question, dict) for question in questions.values()):
+        raise invalid("Each entry of `questions` must be an object.", "questions")
+    if any(question.get("type") == "box" for question in questions.values()):
+        raise uncountable("questions", "a box question runs prompts made from its own answers")
+    return shim.decision(body)
+
+
+def _envelope(refusal: Refusal, status: int, count: Count | None) -> JsonObject:
+    if refusal.code is not Code.CONTEXT_LENGTH_EXCEEDED or not count:
+        detail = {"error_type": refusal.code.value, "message": refusal.message}
+        return {"error": f"admission: {refusal.message}", "detail": detail}
+    line = (
+        f"admission: {count.longest} max-prompt / {count.total} total tokens "
+        f"against the {refusal.limit}-token seat limit; refused, not trimmed"
+    )
+    # The shim measures in its own way, so these numbers alone may seem to fit.
+    if refusal.excess and count.longest <= (refusal.limit or 0) and refusal.param != "questions":
+        line += f" ({refusal.excess.detail})"
+    return {
+        "error": line,
+        **_counts(count),
+        "cap": refusal.limit,
+        # TypeSafe's clients match this name.
+        "detail": {"error_type": "max_tokens_exceeded", "message": refusal.message},
+    }
+
+
+def _annotate(payload: bytes, count: Count) -> bytes:
+    return json.dumps({**json.loads(payload), "_admission": _counts(count)}).encode()
+
+
+def _counts(count: Count) -> JsonObject:
+    return {"max_prompt_tokens": count.longest, "shim_accounted_total": count.total}
+
+
+def _needs_the_shim(body: JsonObject) -> Job[Decision]:
+    raise uncountable("questions", "only the shim's own file can render them; pass --shim")
+
+
+SYSTEM_ONE = Api(
+    name="/v1/systemone",
+    envelope=_envelope,
+    read=_needs_the_shim,
+    content=("state", "questions", "images"),
+    annotate=_annotate,
+    invalid_status=422,
+    needs="Decisions are counted with --shim. ",
+    id_headers=("X-TypeSafe-Request-Id",),  # typesafe-sdk raises without it
+)
+OPENAI_DECISIONS = replace(
+    SYSTEM_ONE,
+    name="/v1/decisions",
+    envelope=envelopes.openai,
+    content=("input", "questions"),
+    annotate=None,
+)
+DECISION_APIS = (SYSTEM_ONE, replace(SYSTEM_ONE, name="/api/alpha/decisions"), OPENAI_DECISIONS)

@@ -1,0 +1,64 @@
+"""Gather the settings from flags, ADMIT_* variables and a TOML file, in that precedence."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from admission.config.settings import Settings, flag_of, variable_of
+from admission.errors import BadSetting
+
+_FIELD_OF_KEY = {flag_of(field)[2:]: field for field in Settings.model_fields}
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """`flags` holds the values given on the command line, by field name."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for field, value in (_read_config(config) if config else {}).items():
+        values[variable_of(field)] = value
+        sources[variable_of(field)] = f"{flag_of(field)[2:]} in {config}"
+    for variable, value in EnvSettingsSource(Settings)().items():
+        values[variable] = value
+        sources[variable] = variable if os.environ.get(variable) else "ADMIT_UP"
+    for field, value in flags.items():
+        values[variable_of(field)] = value
+        sources[variable_of(field)] = flag_of(field)
+    try:
+        return Settings(**values).with_sources(sources)
+    except ValidationError as error:
+        # pydantic's own text would quote the value, which may be a key.
+        first = error.errors()[0]
+        where = f"{sources[str(first['loc'][0])]}: " if first["loc"] else ""
+        raise BadSetting(where + first["msg"].removeprefix("Value error, ")) from None
+
+
+def unknown_variables() -> list[str]:
+    """Likely typos. They do not stop the start, since Kubernetes adds variables of its own."""
+    known = {*map(variable_of, Settings.model_fields), "ADMIT_UP", "ADMIT_CONFIG"}
+    return sorted(name for name in os.environ if name.startswith("ADMIT_") and name not in known)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadSetting(f"--config: {path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise BadSetting(f"--config: cannot read {path}: {error}") from None
+    values = {}
+    for key, value in table.items():
+        field = _FIELD_OF_KEY.get(key.replace("_", "-"))
+        if field is None:
+            close = difflib.get_close_matches(key.lower(), _FIELD_OF_KEY, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise BadSetting(f"--config: {path} has an unknown key {key!r}{hint}")
+        if field in values:
+            raise BadSetting(f"--config: {path} sets {key!r} twice, in two spellings")
+        values[field] = value
+    return values

@@ -1,0 +1,69 @@
+"""The body of GET /admission/limits: the server, each limit in force, and where it came from."""
+
+from admission import __version__
+from admission.backends.watch import Up
+from admission.gate import Gate
+from admission.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
+from admission.policy.limits import MAX_INPUTS, MAX_PROMPTS
+
+# A list of what to show, so that no key can come to be shown by accident.
+_SHOWN_SETTINGS = (
+    "cap",
+    "default_max_tokens",
+    "excess_max_tokens",
+    "max_body_bytes",
+    "max_inflight",
+    "max_buffered_bytes",
+    "upstream_timeout",
+)
+
+
+def describe(gate: Gate) -> JsonObject:
+    settings, state = gate.rules.settings, gate.watch.state
+    backend, given = state.backend, gate.rules.settings.max_model_len
+    return {
+        "version": __version__,
+        "ready": isinstance(state, Up),
+        "reason": state.reason or None,
+        "shadow": settings.shadow,
+        "server": backend.kind,
+        "upstream": settings.upstream,
+        "vllm": backend.origin,
+        "models": {name: _lower(length, given) for name, length in backend.models.items()},
+        "limits": {
+            name: {"value": value, "source": None if value is None else source}
+            for name, (value, source) in _limits(gate).items()
+        },
+        "counting": backend.counting(),
+    }
+
+
+def _limits(gate: Gate) -> dict[str, tuple[object, str]]:
+    settings, hardware, backend = gate.rules.settings, gate.rules.hardware, gate.watch.state.backend
+    model_len = _lower(backend.model_len, settings.max_model_len)
+    given_len = model_len == settings.max_model_len
+    return {
+        **{name: (getattr(settings, name), settings.source_of(name)) for name in _SHOWN_SETTINGS},
+        "total_cap": (
+            settings.total_cap or settings.cap,
+            settings.source_of("total_cap") if settings.total_cap else "the cap",
+        ),
+        "max_model_len": (
+            model_len,
+            settings.source_of("max_model_len") if given_len else backend.engine_title,
+        ),
+        "warmup_shapes": ([shape._asdict() for shape in hardware.shapes] or None, hardware.source),
+        "block_size": (hardware.block_size, hardware.source),
+        "pooling_prompt_len": (hardware.pooling_len, hardware.pooling_source),
+        "shim_record_tokens": (None, ""),
+        "shim_context_tokens": (None, ""),
+        **backend.own_limits(),
+        "max_prompts": (MAX_PROMPTS, "fixed"),
+        "max_inputs": (MAX_INPUTS, "fixed"),
+        "max_json_depth": (MAX_DEPTH, "fixed"),
+        "max_json_nodes": (MAX_NODES, "fixed"),
+    }
+
+
+def _lower(*lengths: int | None) -> int | None:
+    return min(filter(None, lengths), default=None)

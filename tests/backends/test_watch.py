@@ -1,0 +1,166 @@
+"""How the server behind is identified, and what becomes of requests in each state."""
+
+import asyncio
+import re
+
+import pytest
+from aiohttp import web
+
+from admission.backends import base, watch
+from admission.backends.base import Backend
+from admission.backends.watch import Down, Healthy, Lost, Slow, Unidentified, Unwell, Up, after
+from admission.testing.simulator import MODEL
+from tests.support.inprocess import soon
+from tests.support.proxy import ROOT
+from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
+from tests.support.servers import words
+
+
+class Known(Backend):
+    kind = "known"
+
+
+STRANGER, KNOWN = Backend(site=None, origin=None), Known(site=None, origin=None)
+SILENT = Down(KNOWN, "was", silent=True)
+
+
+@pytest.mark.parametrize(
+    ("state", "event", "expected"),
+    [
+        (Unidentified(STRANGER, "was"), Healthy(KNOWN), Up(KNOWN)),
+        (Unidentified(STRANGER, "was"), Lost("now"), Unidentified(STRANGER, "now")),
+        (Unidentified(STRANGER, "was"), Slow("now", False), Unidentified(STRANGER, "now")),
+        (Up(KNOWN), Slow("now", False), Up(KNOWN)),
+        (Up(KNOWN), Slow("now", True), Down(KNOWN, "now", silent=True)),
+        (Up(KNOWN), Lost("now"), Down(KNOWN, "now")),
+        (Up(KNOWN), Unwell(KNOWN, "now", ("api",)), Down(KNOWN, "now", ("api",))),
+        (SILENT, Slow("now", False), Up(KNOWN)),
+        (SILENT, Lost("now"), Down(KNOWN, "now")),
+        (Down(KNOWN, "was"), Slow("now", False), Down(KNOWN, "was")),
+        (Down(KNOWN, "was"), Unwell(STRANGER, "now"), Unidentified(STRANGER, "now")),
+    ],
+)
+def test_the_transitions(state, event, expected):
+    assert after(state, event) == expected
+
+
+async def hang(request):
+    await asyncio.sleep(3600)
+
+
+@pytest.fixture
+async def stranger(aiohttp_raw_server):
+    """A server that answers every path with a 200, and /tokenize with no tokens."""
+    posted = []
+
+    async def answer(request):
+        posted.extend([request.path] if request.method == "POST" else [])
+        return web.json_response({"tokens": []})
+
+    server = await aiohttp_raw_server(answer)
+    server.url, server.posted = f"http://127.0.0.1:{server.port}", posted
+    return server
+
+
+@pytest.mark.parametrize("path", [CHAT, "/api/chat", "/anything"])
+async def test_until_the_server_is_identified_every_post_gets_a_503(serve, stranger, path):
+    proxy = await serve(stranger, "--max-model-len", 256, ready=False)
+    await proxy.wait_not_ready("behaves as none of these")
+    reply = await proxy.post(path, chat())
+    assert reply.outcome == (503, "not_ready")
+    assert b"answers 200 on /health" in reply.body
+    assert b"check --upstream" in reply.body
+    assert set(stranger.posted) == {"/tokenize"}
+    assert (await proxy.limits())["server"] is None
+    assert (await proxy.get("/v1/models")).status == 200
+
+
+@pytest.mark.parametrize("flags", [["--shadow"], ["--pass", CHAT]])
+async def test_shadow_and_pass_forward_to_a_server_that_is_not_identified(serve, stranger, flags):
+    proxy = await serve(stranger, *flags, ready=False)
+    assert (await proxy.post(CHAT, chat())).status == 200
+    assert CHAT in stranger.posted
+
+
+async def test_a_tokenize_that_gives_the_same_for_any_text_is_not_trusted(serve, vllm):
+    vllm.answer("/tokenize", {"count": 1, "tokens": [7], "max_model_len": 8192})
+    proxy = await serve(vllm, ready=False)
+    assert await proxy.wait_not_ready("pass --tokenizer")
+
+
+async def test_the_kind_is_reported(serve, start, vllm):
+    assert (await (await serve(vllm)).limits())["server"] == "vllm"
+    assert (await (await serve(start.shim(vllm))).limits())["server"] == "shim"
+    vllm.answer("/tokenize", {"detail": "Not Found"}, 404)
+    generic = await serve(vllm, "--tokenizer", MODEL, "--cap", 50)
+    assert (await generic.limits())["server"] == "generic"
+    assert (await generic.post(CHAT, chat())).headers["X-Admission-Exact"] == "false"
+    assert (await generic.post(CHAT, chat(words(50)))).status == 422
+    assert (await generic.post("/v1/rerank", chat())).code == "route_not_guarded"
+
+
+async def test_a_generic_servers_bill_is_tested_before_the_tokenizer_is_trusted(serve, vllm):
+    vllm.answer("/tokenize", {"detail": "Not Found"}, 404)
+    vllm.answer(COMPLETIONS, {"usage": {"prompt_tokens": 500}})
+    proxy = await serve(vllm, "--tokenizer", MODEL, ready=False)
+    assert "billed 500" in await proxy.wait_not_ready("--tokenizer does not match")
+    assert (await proxy.post(CHAT, chat())).outcome == (503, "not_ready")
+
+
+async def test_a_slow_health_route_costs_no_request_and_no_readiness(serve, vllm, monkeypatch):
+    proxy = await serve(vllm)
+    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "SILENCE_SECONDS", 1)
+    vllm.instead["/health"] = hang
+    vllm.seen.clear()
+    await soon(lambda: len(vllm.received("/health")) > 6)
+    assert (await proxy.get("/readyz")).status == 200
+    assert (await proxy.post(CHAT, chat())).status == 200
+    assert not proxy.events("not_ready")
+
+
+async def test_a_slow_shim_costs_no_decision(serve, start, vllm, monkeypatch):
+    shim, asked = start.shim(vllm), []
+    proxy = await serve(shim)
+    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    shim.handler.do_GET = lambda handler: asked.append(handler.path)
+    await soon(lambda: asked)
+    await soon(lambda: "/v1/models" in asked)
+    assert (await proxy.post(SYSTEM_ONE, decision())).status == 200
+
+
+async def test_a_silent_server_is_not_ready_but_is_still_sent_requests(serve, vllm):
+    proxy = await serve(vllm, "--upstream-timeout", 0.3)
+    vllm.instead["/health"] = vllm.instead["/tokenize"] = hang
+    await proxy.wait_not_ready("/health was silent")
+    assert (await proxy.post(COMPLETIONS, completion([1, 2]))).status == 200
+
+
+def cards(*adapters):
+    bases = [{"id": "smol", "max_model_len": 8192}, {"id": "short", "max_model_len": 100}]
+    return {"data": [*bases, *({"id": name, "parent": parent} for name, parent in adapters)]}
+
+
+async def test_each_model_has_its_own_length_and_an_adapter_its_parents(serve, vllm):
+    async def admits(model, size):
+        return (await proxy.verdict(COMPLETIONS, {"model": model, "prompt": [1] * size}))["admit"]
+
+    vllm.answer("/v1/models", cards(("brief", "short")))
+    proxy = await serve(vllm)
+    assert [await admits(model, 100) for model in ("smol", "short", "brief")] == [
+        True,
+        False,
+        False,
+    ]
+    assert await admits("brief", 99)
+    vllm.answer("/v1/models", cards(("ample", "smol")))
+    await soon(lambda: admits("ample", 8191))
+    assert (await proxy.limits())["models"] == {"smol": 8192, "short": 100, "ample": 8192}
+    assert not proxy.events("not_ready")
+
+
+def test_the_gate_and_the_http_front_name_no_kind_of_server():
+    files = [ROOT / "admission/gate.py", *ROOT.glob("admission/server/*.py")]
+    named = re.compile(r"vllm|shim|kserve|ollama|llama|sglang|isinstance\((route|api),", re.I)
+    assert len(files) > 10
+    assert [(path.name, one[0]) for path in files if (one := named.search(path.read_text()))] == []

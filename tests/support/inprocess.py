@@ -1,0 +1,116 @@
+"""The proxy on the test's own event loop, which starts in milliseconds."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import io
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+from admission import cli
+from admission.gate import open_gate
+from admission.server.app import App
+from admission.server.lifecycle import SERVER_OPTIONS, warn_of_open_doors
+from tests.support.proxy import PATIENCE, Endpoint, clean_env
+
+# Where the proxy that is running in this task keeps its log.
+log_lines = contextvars.ContextVar("log_lines", default=None)
+
+
+async def soon(condition, patience=PATIENCE):
+    """Wait until `condition`, which may be a coroutine function, gives something true."""
+    deadline = time.monotonic() + patience
+    while True:
+        result = condition()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.01)
+
+
+def environment(env):
+    return mock.patch.dict(os.environ, clean_env(**(env or {})), clear=True)
+
+
+@dataclass
+class Done:
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+def run(*arguments, env=None, stdin=b""):
+    """Run a command that ends by itself."""
+    with (
+        environment(env),
+        mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        status = cli.main([str(one) for one in arguments])
+    return Done(status, stdout.getvalue(), stderr.getvalue())
+
+
+class Proxy:
+    """Requests go through the plain client, on a thread, so that they are sent just as given."""
+
+    @classmethod
+    async def start(cls, exits, raw_server, flags, env):
+        self = cls()
+        self._lines = []
+        log_lines.set(self._lines)
+        with environment(env):
+            settings = cli.settings_from(cli.parse_arguments([str(flag) for flag in flags])[1])
+            self.gate = await exits.enter_async_context(open_gate(settings))
+        self.app = App(self.gate)
+        # The test server always cancels the handler of a client that leaves.
+        options = {key: one for key, one in SERVER_OPTIONS.items() if key != "handler_cancellation"}
+        server = await raw_server(self.app.handle, **options)
+        warn_of_open_doors(settings)
+        exits.callback(asyncio.create_task(self.gate.watch.run()).cancel)
+        self.url = f"http://127.0.0.1:{server.port}"
+        self._plain = Endpoint(self.url)
+        return self
+
+    async def send(self, *request):
+        return await asyncio.to_thread(self._plain.send, *request)
+
+    async def get(self, *request):
+        return await asyncio.to_thread(self._plain.get, *request)
+
+    async def post(self, *request):
+        return await asyncio.to_thread(self._plain.post, *request)
+
+    async def metric(self, name, **labels):
+        return await asyncio.to_thread(self._plain.metric, name, **labels)
+
+    async def verdict(self, path, body):
+        return (await self.post(f"/admission/check{path}", body)).json
+
+    async def limits(self):
+        return (await self.get("/admission/limits")).json
+
+    def log_text(self):
+        return "".join(self._lines)
+
+    def events(self, name):
+        return [line for line in map(json.loads, self._lines) if line["event"] == name]
+
+    async def wait_ready(self):
+        async def ready():
+            return (await self.get("/readyz")).status == 200
+
+        await soon(ready)
+        return self
+
+    async def wait_not_ready(self, naming=""):
+        async def reason():
+            why = (await self.get("/readyz")).json.get("reason", "")
+            return naming in why and why
+
+        return await soon(reason)
