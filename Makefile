@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-vllm test-kserve test-deploy bench soak
+.PHONY: demo test lint test-vllm test-kserve test-gguf test-deploy bench soak
 
 demo: .venv/run
 	@$(BIN)/admission-proxy demo
@@ -24,6 +24,12 @@ test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
 # Against the kserve package, which brings an older vLLM. 9 GB.
 test-kserve: .venv/dev .venv-kserve/ready
 	$(PYTEST) tests/real/test_kserve.py
+
+# Against Ollama and llama.cpp, old and new. Needs micromamba, which takes them from conda-forge.
+GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.cpp-5649
+test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
+	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py
 
 # Needs systemd-analyze and promtool on PATH.
 test-deploy: .venv/dev .venv-tools/ready
@@ -54,3 +60,6 @@ soak: .venv/dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES)
 	touch $@
+
+.venv-gguf/%:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge '$(subst -,=,$*)=cpu*'

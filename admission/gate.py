@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from admission import workers
-from admission.backends.base import Lesson, Site, Tally
+from admission.backends.base import Closed, Lesson, Site, Tally
 from admission.backends.routes import Route, Router
 from admission.backends.watch import Watch
 from admission.client import Client
@@ -15,7 +15,7 @@ from admission.config.rules import Rules
 from admission.config.settings import Cap, Settings
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Caller
-from admission.errors import Refusal, invalid, uncountable
+from admission.errors import Refusal, invalid, not_guarded, uncountable
 from admission.jsonbody import encode
 from admission.model import Admit, Job, Refuse, Verdict
 from admission.policy.fields import check_fields
@@ -123,6 +123,8 @@ class Gate:
                 return await workers.run(len(request.body), work)
             except Lesson as lesson:
                 learn = lesson.learn
+            except Closed as closed:
+                raise not_guarded(route.path, str(closed)) from None
             # Out here the exception is gone, and the parsed body with it.
             await learn(caller)
 
@@ -168,8 +170,8 @@ async def _finish(job: Job[Any], tally: Tally) -> tuple[Count, Window]:
         count, window = await tally.finish()
     except Refusal as refusal:
         raise refusal.renaming(job.renamed or {}) from None
-    if not job.exact:
-        count = replace(count, exact=False, source="estimate")
+    if not (job.exact and job.billed_whole):
+        count = replace(count, exact=count.exact and job.exact, source="estimate")
     return count, window
 
 

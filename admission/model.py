@@ -29,6 +29,8 @@ class Job(Generic[Prompts_co]):
     model: Any = None
     # False where the server will render more or less than the prompts show.
     exact: bool = True
+    # False where the bill is for only some of the prompts, and so says nothing of the count.
+    billed_whole: bool = True
     # Each prompt is followed by a token of output, though the request has no limit to set.
     answers: bool = False
     # The field to blame if the prompts together pass the total cap, where that cap applies.

@@ -109,6 +109,10 @@ class Lesson(Exception):
         self.learn = learn
 
 
+class Closed(Exception):
+    """Raised by a Backend that has learnt that it cannot count a route. It holds the reason."""
+
+
 class Ailing(Exception):
     """The server was recognised, and cannot be guarded as it is."""
 

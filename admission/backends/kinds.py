@@ -3,18 +3,22 @@
 from admission.backends.base import Ailing, Backend, Probe, Site
 from admission.backends.generic import Generic
 from admission.backends.kserve import Kserve
+from admission.backends.llamacpp.backend import LlamaCpp
+from admission.backends.ollama.backend import Ollama
+from admission.backends.sglang import Sglang
 from admission.backends.shim import backend as shim
 from admission.backends.shim.decisions import decision_api
+from admission.backends.tei import Tei
 from admission.backends.vllm.backend import Vllm
 from admission.errors import not_ready
 from admission.model import Api
 
 # Each is asked in turn whether the server is its own, so the surest signs come first.
-ENGINES: tuple[type[Backend], ...] = (Kserve, Vllm, Generic)
+ENGINES: tuple[type[Backend], ...] = (LlamaCpp, Sglang, Ollama, Kserve, Tei, Vllm, Generic)
 # The shim is found apart, since it stands in front of one of the others.
 KINDS: tuple[type[Backend], ...] = (*ENGINES, shim.ShimBackend)
 # vLLM's come first, since its spelling of a shared path is the usual one.
-_APIS = (*Vllm.apis, *(api for kind in KINDS for api in kind.apis))
+_APIS = (*Vllm.apis, *Ollama.apis, *(api for kind in KINDS for api in kind.apis))
 COUNTED_APIS = tuple(dict.fromkeys(api for api in _APIS if api.read is not None))
 
 
@@ -56,7 +60,7 @@ async def _describe_stranger(probe: Probe, origin: str) -> str:
         return f"{origin}/health answered {health.status}; wait for the server, or see its log"
     if models.status in (401, 403):
         return f"{origin}/v1/models answered {models.status}; pass --upstream-api-key"
-    titles = ", ".join(kind.title for kind in KINDS if kind is not Generic)
+    titles = ", ".join(kind.title for kind in KINDS if kind.kind not in (None, "generic"))
     return (
         f"{origin} answers {health.status} on /health and {models.status} on /v1/models, and "
         f"behaves as none of these: {titles}; check --upstream, or, for another server with "

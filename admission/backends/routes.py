@@ -22,6 +22,7 @@ _CLOSED = tuple({path for kind in KINDS for path in kind.closed})
 class Route(NamedTuple):
     """What is to become of one request, as far as its method and its path can say."""
 
+    path: str
     api: Api
     backend: Backend
     # Where it is forwarded, or why it cannot be, even under --shadow.
@@ -44,15 +45,19 @@ class Router:
         if may_pass and unquote(raw_path).rstrip("/") in self._passed:
             api = _renamed(api, "passed")
             origin = backend.destination(api, method, raw_path, has_body)
-            return Route(api, backend, origin, None if isinstance(origin, str) else origin)
+            return Route(
+                raw_path, api, backend, origin, None if isinstance(origin, str) else origin
+            )
         origin = backend.destination(api, method, raw_path, has_body)
         if (has_body or method == "POST") and not state.serves(api):
             barrier = not_ready(state.reason)
-            return Route(api, backend, origin if isinstance(origin, str) else barrier, barrier)
+            return Route(
+                raw_path, api, backend, origin if isinstance(origin, str) else barrier, barrier
+            )
         if closed:
             barrier = not_guarded(raw_path, api.needs)
-            return Route(_renamed(api, "unguarded"), backend, origin, barrier)
-        return Route(api, backend, origin, None if isinstance(origin, str) else origin)
+            return Route(raw_path, _renamed(api, "unguarded"), backend, origin, barrier)
+        return Route(raw_path, api, backend, origin, None if isinstance(origin, str) else origin)
 
     def _match(self, backend: Backend, method: str, raw_path: str) -> tuple[Api, bool]:
         """The API, and whether it is closed."""

@@ -40,6 +40,9 @@ class CountingCalls:
 
     def blame(self, path: str, answer: Answer, caller: Caller) -> Refusal:
         """The client's mistake in the server's own words, or else the server's failure."""
+        if answer.status == 403 and not answer.body and {"Host", "Origin"} & caller.headers.keys():
+            message = "The server turns away requests with this `Host` or `Origin` header."
+            return Refusal(Code.INVALID_REQUEST, message, server_status=403)
         if answer.status in (401, 403) and (self._client.credentials or not caller.brings_key):
             return self.failed(path, f"answered {answer.status}; check --upstream-api-key")
         if not 400 <= answer.status < 500:

@@ -46,7 +46,7 @@ class RemoteTokenizer:
         # The length in the latest reply for each model. It shows a restart before a poll does.
         self.model_lens: dict[str, int] = {}
         # From 0.33 the server may map an effort to another, so it must be left to read the field.
-        self._reads_effort = False
+        self.reads_effort = False
         self._template_prints_calls: bool | None = None
 
     async def check(self) -> list[int]:
@@ -62,14 +62,14 @@ class RemoteTokenizer:
         """A /tokenize that reads `reasoning_effort` rejects a number there."""
         asked = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": 7}
         answer = await self.calls.send("/tokenize", encode(asked), Caller())
-        self._reads_effort = answer.status == 400 and "reasoning_effort" in answer.complaint
+        self.reads_effort = answer.status == 400 and "reasoning_effort" in answer.complaint
 
     def query(self, prompt: Text | Chat, caller: Caller) -> Query:
         named = {} if caller.model is None else {"model": caller.model}
         if isinstance(prompt, Text):
             text = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
             return Query("/tokenize", encode(named | text))
-        request = prompt.request if self._reads_effort else with_effort_as_argument(prompt.request)
+        request = prompt.request if self.reads_effort else with_effort_as_argument(prompt.request)
         return Query(prompt.route, encode(named | request), prompt.names_first)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:

@@ -89,12 +89,17 @@ def _check_nothing_dropped(message: JsonObject, index: int) -> None:
 def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
     if body.get("functions"):
         raise dropped("functions", "it reads only the newer form", "Send them in `tools`.")
+    return Job(
+        prompts, "messages", output_limit(body), truncation(body, prompts), body.get("model")
+    )
+
+
+def output_limit(body: JsonObject) -> OutputAsk:
     newer, older = integer(body, "max_completion_tokens"), integer(body, "max_tokens")
     param, tokens = ("max_tokens", older) if newer is None else ("max_completion_tokens", newer)
     # Some servers read only the older field, so that one is always written.
     fields = ("max_tokens", *({"max_completion_tokens"} & body.keys()))
-    output = OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
-    return Job(prompts, "messages", output, truncation(body, prompts), body.get("model"))
+    return OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
 
 
 API = Api(

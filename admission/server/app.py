@@ -70,7 +70,7 @@ class App:
             # It goes to the server that the request itself would.
             route = self._gate.route(asked, _checked_path(asked, path) or path, has_body=False)
             if isinstance(route.origin, str):
-                return Route(OTHER, route.backend, route.origin)
+                return Route(path, OTHER, route.backend, route.origin)
         route = self._gate.route(
             method, _checked_path(method, path) or path, has_body=request.body_exists
         )

@@ -42,7 +42,7 @@ class SimulatedVllm:
     def application(self) -> web.Application:
         app = web.Application(client_max_size=1 << 30, middlewares=[self._errors])
         posts = {
-            "/tokenize": self._tokenize,
+            "/tokenize": self.tokenize,
             "/detokenize": self._detokenize,
             "/v1/completions": self._complete,
             "/v1/chat/completions": self._chat,
@@ -50,10 +50,10 @@ class SimulatedVllm:
             "/v1/responses": self._respond,
             "/v1/messages": self._message,
             "/v1/messages/count_tokens": self._count_message,
-            **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify"), self._pool),
+            **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify"), self.pool),
         }
         for path, answer in posts.items():
-            app.router.add_post(path, self._json_route(answer))
+            app.router.add_post(path, self.json_route(answer))
         app.router.add_get("/health", self._health)
         app.router.add_get("/version", self._version)
         app.router.add_get("/v1/models", self._models)
@@ -73,7 +73,7 @@ class SimulatedVllm:
             said = {"message": str(error), "type": kind, "param": param, "code": status}
             return web.json_response({"error": said}, status=status)
 
-    def _json_route(self, answer: Callable[[JsonObject], JsonObject]) -> Handler:
+    def json_route(self, answer: Callable[[JsonObject], JsonObject]) -> Handler:
         async def route(request: web.Request) -> web.StreamResponse:
             body = json.loads(await request.read())
             if body.get("model") not in (None, "", self.model):
@@ -118,7 +118,7 @@ class SimulatedVllm:
         }
         return web.json_response({"object": "list", "data": [card]})
 
-    def _tokenize(self, body: JsonObject) -> JsonObject:
+    def tokenize(self, body: JsonObject) -> JsonObject:
         if "messages" in body:
             ids = self._chat_ids(body["messages"], body | {_CUT: None})
         else:
@@ -179,7 +179,8 @@ class SimulatedVllm:
     def _message_ids(self, body: JsonObject) -> list[int]:
         turns = []
         if system := body.get("system"):
-            text = system if isinstance(system, str) else "".join(part["text"] for part in system)
+            parts = [system] if isinstance(system, str) else [part["text"] for part in system]
+            text = "".join(part for part in parts if not part.startswith("x-anthropic-billing"))
             turns.append({"role": "system", "content": text})
         for turn in body["messages"]:
             blocks = turn["content"] if isinstance(turn["content"], list) else []
@@ -188,7 +189,7 @@ class SimulatedVllm:
             turns += [turn] if len(results) < len(blocks) or not blocks else []
         return self._chat_ids(turns, {})
 
-    def _pool(self, body: JsonObject) -> JsonObject:
+    def pool(self, body: JsonObject) -> JsonObject:
         if "messages" in body:
             prompts = [self._chat_ids(body["messages"], {"add_generation_prompt": False, **body})]
         else:

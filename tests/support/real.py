@@ -1,9 +1,10 @@
 """Real servers, from the environments that the Makefile installs."""
 
 import os
+import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from admission.testing.simulator import MODEL
 from tests.support.proxy import ROOT, Endpoint, eventually, free_port
@@ -18,13 +19,14 @@ _NO_GPU = {
 
 
 @contextmanager
-def serving(command, ready_path):
-    """Run a command that takes --port, until the block ends."""
-    server = Endpoint(f"http://127.0.0.1:{free_port()}")
-    command = [*map(str, command), "--port", str(server.port)]
+def serving(command, ready_path, env=None, port=None):
+    """Run a server until the block ends. Unless `port` is given, the command takes --port."""
+    server = Endpoint(f"http://127.0.0.1:{port or free_port()}")
+    command = [*map(str, command), *(() if port else ("--port", str(server.port)))]
+    env = os.environ | _NO_GPU | (env or {})
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, env=os.environ | _NO_GPU, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, env=env, stdout=log, stderr=log, process_group=0) as process,
     ):
 
         def answers():
@@ -40,7 +42,8 @@ def serving(command, ready_path):
             eventually(answers, patience=600)
             yield server
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # it may have started runners of its own
 
 
 def render_server(*flags):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from admission.backends.base import Lesson, Tally
+from admission.backends.base import Closed, Lesson, Tally
 from admission.backends.tokenizing import PromptTally, Tokenizing
 from admission.backends.vllm import invocations
 from admission.backends.vllm.formulas import Formula, Method, ScoreTally
@@ -21,7 +21,7 @@ from admission.counting.prompts import Caller, Prompt, Text
 from admission.dialects import cohere, scoring
 from admission.dialects.replies import ReplyScanner
 from admission.dialects.scoring import Scoring
-from admission.errors import Refusal, invalid, not_guarded
+from admission.errors import Refusal, invalid
 from admission.jsonbody import JsonObject, encode
 from admission.model import Api, Job
 from admission.policy.limits import Count, Window
@@ -66,7 +66,7 @@ class Retrieval:
     def read(self, api: Api, body: JsonObject) -> Job[Any]:
         assert api.read
         if api in (scoring.RERANK_API, scoring.SCORE_API):
-            self._formula(api)
+            self._formula()
         job = api.read(body)
         if api is cohere.API and body.get("input_type") is not None:
             job.prompts = [_Prefixed(self._prefix(body["input_type"]), job.prompts)]
@@ -83,7 +83,7 @@ class Retrieval:
     ) -> Tally:
         first = job.prompts[0]
         if isinstance(first, Scoring):
-            tally = ScoreTally(backend, self._formula(api), first, caller, size)
+            tally = ScoreTally(backend, self._formula(), first, caller, size)
             job.label = tally.label
             return tally
         prefix, prompts = (
@@ -117,10 +117,10 @@ class Retrieval:
         fact: Fact = self._facts[key]
         return fact
 
-    def _formula(self, api: Api) -> Formula:
+    def _formula(self) -> Formula:
         found = self._know(("formula",), self._ask_formula)
         if isinstance(found, str):
-            raise not_guarded(api.name, found)
+            raise Closed(found)
         return found
 
     def _prefix(self, input_type: Any) -> _Prefix:

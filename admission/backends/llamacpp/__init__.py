@@ -1,0 +1,1 @@
+"""llama.cpp's server: how it reads a body, and the two calls that count one."""

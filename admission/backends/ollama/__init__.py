@@ -1,0 +1,1 @@
+"""Ollama: how it reads a body, and the preflight that counts one."""

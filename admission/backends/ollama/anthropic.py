@@ -1,0 +1,92 @@
+"""Ollama's /v1/messages, restated as the native chat that it makes of it."""
+
+from dataclasses import replace
+from typing import Any
+
+from admission.backends.ollama.fields import fields, parse
+from admission.backends.ollama.native import Native, generation, no_media, output_limit
+from admission.backends.ollama.openai import tool_call
+from admission.dialects import messages
+from admission.dialects.reading import in_the_form_of, objects
+from admission.errors import dropped, uncountable
+from admission.jsonbody import JsonObject
+from admission.model import Job
+
+_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking")
+_READS = {"system": ("text",), "user": _BLOCKS, "tool_result": ("text", "image")}
+_EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
+
+
+def read(body: JsonObject) -> Job[Native]:
+    with in_the_form_of("Messages", "messages"):
+        turns = [_turn(fields(turn)) for turn in objects(body.get("messages"), "messages")]
+        messages.check_blocks({**body, "messages": turns}, _READS)
+        system = _text(body.get("system"))
+        made = [{"role": "system", "content": system}] if system else []
+        made += [one for index, turn in enumerate(turns) for one in _messages(turn, index)]
+        tools = [_tool(fields(tool)) for tool in body.get("tools") or ()]
+        request = {"model": body.get("model"), "messages": made, "tools": tools, **_think(body)}
+    ask = output_limit("max_tokens", body.get("max_tokens"))
+    return replace(generation("/api/chat", request, "messages", ask), needs_true_size=True)
+
+
+def _turn(turn: JsonObject) -> JsonObject:
+    content = turn.get("content")
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {"role": turn["role"].lower(), "content": [fields(block) for block in blocks or ()]}
+
+
+def _messages(turn: JsonObject, index: int) -> list[JsonObject]:
+    def of_type(kind: str) -> list[JsonObject]:
+        return [block for block in turn["content"] if block["type"] == kind]
+
+    thoughts = [
+        block["thinking"] for block in of_type("thinking") if block.get("thinking") is not None
+    ]
+    if any(thoughts[:-1]):
+        what = "it reads only the last `thinking` block of a turn"
+        raise dropped(f"messages[{index}].content", what, "Join them into one.")
+    said = {
+        "content": _text(turn["content"]),
+        "thinking": "".join(thoughts),
+        "tool_calls": [
+            tool_call(block.get("id"), block.get("name"), block.get("input") or {})
+            for block in of_type("tool_use")
+        ],
+    }
+    own = [{"role": turn["role"], **said}] if any(said.values()) else []
+    results = [
+        {
+            "role": "tool",
+            "content": _text(one.get("content")),
+            "tool_call_id": one.get("tool_use_id"),
+        }
+        for one in of_type("tool_result")
+    ]
+    return results + own if turn["role"] == "user" else own + results
+
+
+def _text(content: Any) -> str:
+    if not isinstance(content, list):
+        return "" + (content or "")
+    if any(block["type"] == "image" for block in content):
+        raise no_media("messages")
+    return "".join(block.get("text") or "" for block in content if block["type"] == "text")
+
+
+def _tool(tool: JsonObject) -> JsonObject:
+    if (tool.get("type") or "").startswith("web_search"):
+        raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
+    function = {"name": tool.get("name"), "description": tool.get("description")}
+    return {"type": "function", "function": {**function, "parameters": tool.get("input_schema")}}
+
+
+def _think(body: JsonObject) -> JsonObject:
+    switch = fields(body.get("thinking")).get("type")
+    if switch in ("enabled", "disabled"):
+        return {"think": switch == "enabled"}
+    effort = (fields(body.get("output_config")).get("effort") or "").strip().lower()
+    return {"think": _EFFORTS[effort]} if effort in _EFFORTS else {}
+
+
+API = replace(messages.API, parse=parse, read=read)

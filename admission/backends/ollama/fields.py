@@ -1,0 +1,38 @@
+"""Read JSON as Go does: a field's name ignores case, and a repeat is laid over the first."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from admission.errors import uncountable
+from admission.jsonbody import JsonObject, parse_object
+
+# Go also takes the long s and the Kelvin sign for their ASCII letters.
+_LOWER = {**{code: code + 32 for code in range(65, 91)}, 0x17F: ord("s"), 0x212A: ord("k")}
+
+
+def parse(raw: bytes) -> JsonObject:
+    return fields(parse_object(raw, _in_order))
+
+
+def fields(value: JsonObject | None) -> JsonObject:
+    """An object that Ollama reads into a struct. The keys of a map, as in `options`, keep case."""
+    return _in_order((key.translate(_LOWER), item) for key, item in (value or {}).items())
+
+
+def _in_order(pairs: Iterable[tuple[str, Any]]) -> JsonObject:
+    made: JsonObject = {}
+    for key, value in pairs:
+        made[key] = _laid_over(made.pop(key), value, key) if key in made else value
+    return made
+
+
+def _laid_over(first: Any, second: Any, key: str) -> Any:
+    if second is None and isinstance(first, str):
+        return first
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first | second
+    if isinstance(first, list) and isinstance(second, list):
+        for old, new in zip(first, second, strict=False):
+            if isinstance(old, dict) and isinstance(new, dict) and old.keys() - new.keys():
+                raise uncountable(key[:80], "it is given twice, and the server may mix the two")
+    return second

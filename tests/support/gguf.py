@@ -1,0 +1,76 @@
+"""Real Ollama and llama.cpp servers from conda-forge, in the folder that the Makefile fills."""
+
+import contextlib
+import json
+import os
+import subprocess
+from functools import cache
+
+from huggingface_hub import snapshot_download
+
+from admission.testing.simulator import MODEL
+from tests.support.proxy import ROOT, free_port
+from tests.support.real import serving
+
+HOME = ROOT / ".venv-gguf"
+CONTEXT = 512
+_CONVERTER = "0.24.0"
+# It prints every part of a request, so that a translation which loses one is miscounted.
+_MODELFILE = """FROM {weights}
+TEMPLATE \"\"\"{{{{ if .Tools }}}}Tools: {{{{ range .Tools }}}}{{{{ . }}}}
+{{{{ end }}}}{{{{ end }}}}{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}} {{{{ .ToolName }}}}
+{{{{ .Thinking }}}}{{{{ .Content }}}}{{{{ range .ToolCalls }}}}<tool_call>
+{{"name": "{{{{ .Function.Name }}}}", "arguments": {{{{ .Function.Arguments }}}}}}
+</tool_call>{{{{ end }}}}<|im_end|>
+{{{{ end }}}}<|im_start|>assistant
+\"\"\"
+PARAMETER num_thread 1
+"""
+
+
+@contextlib.contextmanager
+def ollama(version):
+    weights()
+    with _ollama(version) as server:
+        yield server
+
+
+def llama_cpp(build, *flags):
+    program = HOME / f"llama.cpp-{build}/bin/llama-server"
+    sizes = ["--ctx-size", 2 * CONTEXT, "--parallel", 2, "--threads", 1, "--threads-batch", 1]
+    served = ["--model", weights(), "--alias", "smol", "--host", "127.0.0.1", "--jinja"]
+    return serving([program, *served, *sizes, *flags], "/health")
+
+
+@cache
+def weights():
+    """The GGUF file, which Ollama makes from the published weights when it creates "smol"."""
+    manifest = HOME / "models/manifests/registry.ollama.ai/library/smol/latest"
+    if not manifest.exists():
+        wanted = ["*.json", "model.safetensors", "merges.txt"]
+        folder = snapshot_download(MODEL, allow_patterns=wanted, local_dir=HOME / "weights")
+        (HOME / "Modelfile").write_text(_MODELFILE.format(weights=folder))
+        with _ollama(_CONVERTER) as server:
+            create = [_program(_CONVERTER), "create", "smol", "--file", HOME / "Modelfile"]
+            env = os.environ | {"OLLAMA_HOST": server.url, "HOME": str(HOME)}
+            subprocess.run(create, env=env, check=True, capture_output=True)
+    largest = max(json.loads(manifest.read_bytes())["layers"], key=lambda layer: layer["size"])
+    return HOME / "models/blobs" / largest["digest"].replace(":", "-")
+
+
+def _program(version):
+    return HOME / f"ollama-{version}/bin/ollama"
+
+
+def _ollama(version, context=CONTEXT):
+    port = free_port()
+    env = {
+        "HOME": str(HOME),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_MODELS": str(HOME / "models"),
+        "OLLAMA_CONTEXT_LENGTH": str(context),
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_NOPRUNE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    return serving([_program(version), "serve"], "/api/version", env=env, port=port)
