@@ -29,6 +29,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (max(_SOFT, min(_HARD, 8192)), _HARD)
 
 def pytest_addoption(parser):
     parser.addoption("--generating-vllm", metavar="URL", help="a vLLM that serves SmolLM2 as smol")
+    parser.addoption("--pooling-vllm", metavar="URL", help="a vLLM that embeds or scores as smol")
     parser.addoption("--vendor-shim", metavar="FILE", help="the vendor's file, for tests/real")
 
 
@@ -40,9 +41,11 @@ class Stack:
         self._folder = folder
 
     def vllm(self, *arguments, start=True):
-        vllm = Vllm(*arguments)
-        self._exits.callback(vllm.close)
-        return vllm.start() if start else vllm
+        return self.server(Vllm(*arguments), start=start)
+
+    def server(self, simulated, *, start=True):
+        self._exits.callback(simulated.close)
+        return simulated.start() if start else simulated
 
     def shim(self, vllm, *arguments, **options):
         shim = ShimServer(vllm.url, self._folder, *arguments, **options)

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from aiohttp import web
 
 from admission.testing.simulator import MODEL
+from tests.support import agents
 from tests.support.inprocess import soon
 from tests.support.requests import (
     CHAT,
@@ -222,3 +224,35 @@ async def test_with_no_tokenize_a_bill_past_the_margin_closes_the_proxy(serve, k
     assert (await proxy.post(OPENAI_CHAT, chat())).status == 200
     await proxy.wait_not_ready("--tokenizer does not match")
     assert (await proxy.post(OPENAI_CHAT, chat())).outcome == (503, "not_ready")
+
+
+@pytest.mark.parametrize(("lowers", "refused"), [(True, True), (False, False), (None, True)])
+async def test_kserves_lower_casing_is_learnt_from_a_bill_or_allowed_for(
+    serve, kserve, lowers, refused
+):
+    cased, path = "google-bert/bert-base-cased", "/openai/v1/embeddings"
+
+    async def embed(request):
+        text = (await request.json())["input"]
+        ids = tokenizer(cased, do_lower_case=lowers).encode(text, truncation=True, max_length=512)
+        return web.json_response({"usage": {"prompt_tokens": len(ids)}})
+
+    kserve.answer("/v1/embeddings", {}, 404)
+    if lowers is not None:
+        kserve.instead[path] = embed
+    proxy = await serve(kserve, "--tokenizer", cased, "--max-model-len", 512)
+    found = await proxy.verdict(path, {"input": "London Paris " * 209})
+    assert (found["admit"], found["prompt_tokens"]) == (not refused, 838 if refused else 420)
+    assert (await proxy.limits())["server"] == "kserve"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(CHAT, agents.openai_agent()), ("/v1/messages", agents.claude_code())],
+    ids=range(2),
+)
+async def test_an_agents_history_is_counted_in_process(proxy, serve, vllm, path, body):
+    expected = await (await serve(vllm)).verdict(path, body)
+    vllm.seen.clear()
+    assert await proxy.verdict(path, body) == expected
+    assert [seen.target for seen in vllm.seen if seen.method == "POST"] == []

@@ -110,3 +110,9 @@ async def test_sendnn_shapes_limit_pooling_alone(serve, vllm):
     assert (await proxy.post("/v1/embeddings", {"input": words(129)})).status == 422
     reply = await proxy.post(COMPLETIONS, completion(words(129)))
     assert (reply.status, reply.headers["X-Admission-Max-Tokens"]) == (200, None)
+
+
+async def test_spyres_pooling_shapes_need_no_output_lengths(serve, vllm):
+    proxy = await serve(vllm, env={"VLLM_SPYRE_WARMUP_PROMPT_LENS": "64,512"})
+    replies = [await proxy.post("/v1/embeddings", {"input": words(size)}) for size in (512, 513)]
+    assert [reply.status for reply in replies] == [200, 422]

@@ -56,7 +56,7 @@ def test_an_output_limit_that_a_shorter_prompt_would_allow_is_an_overflow(ask, p
         {"max_tokens": 5001},
         {"min_tokens": 5001},
         {"truncate_prompt_tokens": 3},
-        {"chat_template_kwargs": {"max_length": 3}},
+        {"chat_template_kwargs": {"truncation": True}},
         {"logits_processors": ["mine.Ban"]},
         {"kv_transfer_params": {"prompt_token_ids": [1]}},
         {"max_tokens": "many"},

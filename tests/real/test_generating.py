@@ -2,7 +2,8 @@
 
     pytest tests/real/test_generating.py --generating-vllm URL [--vendor-shim FILE]
 
-The server must serve SmolLM2-135M-Instruct as "smol", with tool calling on.
+The server must serve SmolLM2-135M-Instruct as "smol", with tool calling on, and with
+tests/data/probe-template.jinja as its chat template.
 """
 
 import json
@@ -13,7 +14,8 @@ import pytest
 from admission.shim import reference_shim
 from hypothesis import assume, given, settings
 
-from tests.support import conversations
+from tests.support import agents, conversations
+from tests.support.faults import FAULTS
 from tests.support.proxy import Endpoint, eventually
 from tests.support.real import serving
 from tests.support.requests import (
@@ -50,8 +52,45 @@ def test_the_recorded_cases(proxy, case):
     assert reply.total == billed(reply)
 
 
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_requests_that_are_easy_to_get_wrong(proxy, name):
+    """The values are for vLLM 0.32 with the probe template."""
+    path, body, outcome, _ = FAULTS[name]
+    reply = proxy.post(path, body)
+    if isinstance(outcome, int):
+        assert reply.total == billed(reply) == outcome
+    else:
+        assert reply.outcome == ((422, outcome) if outcome else (400, None))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", agents.codex()),
+        ("/v1/messages", agents.claude_code()),
+        (CHAT, agents.openai_agent()),
+        ("/invocations", chat(max_tokens=1)),
+        ("/invocations", completion(max_tokens=1)),
+    ],
+    ids=range(5),
+)
+def test_agents_requests_and_invocations(proxy, path, body):
+    reply = proxy.post(path, body)
+    assert reply.total == billed(reply)
+
+
+def test_a_messages_overflow_has_its_true_size(proxy):
+    reply = proxy.post("/v1/messages", chat("word " * 12000, max_tokens=1))
+    assert reply.message.startswith("prompt is too long: 12009 tokens > 8192 maximum")
+
+
+def test_a_web_page_can_read_a_refusal(proxy):
+    reply = proxy.post(CHAT, b"{", {"Origin": "https://app.example"})
+    assert reply.headers["Access-Control-Allow-Origin"] == "*"
+
+
 def as_batch(body):
-    return body | {"messages": [body["messages"], chat()["messages"]]}
+    return body | {"messages": [body["messages"], chat()["messages"]], "tools": None}
 
 
 def briefly(body):

@@ -8,8 +8,9 @@ from hypothesis import assume, given, settings
 from admission.counting.conversation import Feature
 from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
-from tests.support import conversations
+from tests.support import agents, conversations
 from tests.support.arbitrary import damaged_requests
+from tests.support.faults import FAULTS
 from tests.support.real import render_server
 from tests.support.requests import CHAT, COMPLETIONS, DATA, RECORDED, chat, completion
 
@@ -28,7 +29,7 @@ def rendering(request, tmp_path_factory):
         assert (
             server.post("/tokenize", {"prompt": "a"}).json["count"] == 1 + tokenizer.add_bos_token
         )
-        server.tokenizer = folder
+        server.tokenizer, server.start_tokens = folder, int(tokenizer.add_bos_token)
         yield server
 
 
@@ -53,6 +54,7 @@ def rendered_length(server, path, body):
 
 def test_every_local_feature_agrees_with_vllm(proxies):
     local = proxies[1].get("/admission/limits").json["counting"]["local"]
+    # vLLM merges system turns, as the proxy does, unless it is given --chat-template.
     assert set(local["used_for"]) == set(Feature) - {Feature.OTHER}
 
 
@@ -86,6 +88,35 @@ def test_completions_count_as_they_render(rendering, proxies, prompt, special):
     assert counts == {rendered_length(rendering, COMPLETIONS, body)}
 
 
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_requests_that_are_easy_to_get_wrong(rendering, proxies, name):
+    path, body, _, outcome = FAULTS[name]
+    for found in (verdict(proxy, path, body) for proxy in proxies):
+        if isinstance(outcome, int):
+            length = rendered_length(rendering, path, body)
+            assert (found["total_tokens"], found["exact"]) == (length, True)
+            assert length - outcome in (0, rendering.start_tokens)
+        else:
+            assert found["code"] == (outcome or "invalid_request")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (RESPONSES, agents.codex()),
+        (RESPONSES, agents.codex(history=False)),
+        (MESSAGES, agents.claude_code()),
+        (CHAT, agents.openai_agent()),
+    ],
+    ids=range(4),
+)
+def test_agents_requests_count_as_they_render(rendering, proxies, path, body):
+    found = [verdict(proxy, path, body) for proxy in proxies]
+    assert {(one["total_tokens"], one["exact"]) for one in found} == {
+        (rendered_length(rendering, path, body), True)
+    }
+
+
 def test_a_custom_tool_is_counted_by_an_upper_bound(rendering, proxies):
     body = {"model": "smol", "input": "Hi", "tools": [{"type": "custom", "name": "shell"}]}
     found = verdict(proxies[0], RESPONSES, body)
@@ -100,8 +131,7 @@ def test_arbitrary_json_is_never_a_5xx_and_never_miscounted(rendering, proxies, 
     def compare(body):
         length = rendered_length(rendering, path, body)
         for found in (verdict(proxy, path, body) for proxy in proxies):
-            # A lone surrogate is refused even in a field that vLLM would not read.
-            if length and b"\\ud800" not in body:
+            if length:
                 assert found["code"] != "invalid_request", found
                 assert not found["admit"] or found["total_tokens"] == length
 
@@ -118,11 +148,31 @@ def test_the_recorded_cases(stock_proxy, case):
     assert verdict(stock_proxy, case["path"], case["body"])["total_tokens"] == case["prompt_tokens"]
 
 
-@pytest.mark.parametrize(("path", "bound"), [(CHAT, 131073), (MESSAGES, 8193)])
-def test_what_is_too_long_for_vllm_to_count_is_an_overflow(stock_proxy, path, bound):
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_what_is_too_long_for_vllm_to_count_is_an_overflow(stock_proxy, path):
     reply = stock_proxy.post(path, chat("7" * 140_000, max_tokens=1))
     assert reply.outcome == (422, "context_length_exceeded")
-    assert (reply.longest, reply.headers["X-Admission-Exact"]) == (bound, "false")
+    assert (reply.longest, reply.headers["X-Admission-Exact"]) == (131073, "false")
+
+
+def test_a_messages_overflow_has_its_true_size(stock_proxy):
+    reply = stock_proxy.post(MESSAGES, chat("7" * 12_000, max_tokens=1))
+    assert reply.message.startswith("prompt is too long: 12030 tokens > 8192 maximum")
+
+
+def test_a_map_of_efforts_and_a_low_limit_on_tokenize(start):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    template += "{% if enable_thinking is false %}<think></think>{% endif %}"
+    flags = ("--reasoning-effort-map", '{"minimal":"none"}', "--max-tokenize-tokens", 1000)
+    with render_server("--chat-template", template, *flags) as server:
+        remote, local = start.proxy(server), start.proxy(server, "--tokenizer", MODEL)
+        minimal = {"model": "smol", "input": "hi", "reasoning": {"effort": "minimal"}}
+        for proxy in remote, local:
+            assert verdict(proxy, CHAT, chat("hi", reasoning_effort="minimal"))["total_tokens"] == 6
+            assert verdict(proxy, RESPONSES, minimal)["total_tokens"] == 6
+        long = completion("word " * 2000)
+        assert "--max-tokenize-tokens" in verdict(remote, COMPLETIONS, long)["message"]
+        assert verdict(local, COMPLETIONS, long)["total_tokens"] == 2001
 
 
 def test_an_unknown_model_gets_vllms_own_404(stock_proxy):

@@ -80,6 +80,11 @@ chats = st.one_of(
 )
 
 _input = texts | some(record(type="input_text", text=texts))
+_flat_tool = record(
+    {"description": texts, "strict": st.booleans()}, type="function", name=names, parameters=schemas
+)
+_namespace = record(type="namespace", name="crm", description=texts, tools=some(_flat_tool))
+_search = {"call_id": "c3", "execution": "client", "status": "completed"}
 _asked = record(
     {"type": st.just("message")},
     role=st.sampled_from(["user", "system", "developer"]),
@@ -110,15 +115,17 @@ _item = st.one_of(
     record(type="function_call_output", call_id="c1", output=_input),
     record(type="custom_tool_call", call_id="c2", name="shell", input=texts),
     record(type="custom_tool_call_output", call_id="c2", output=texts),
+    record(type="additional_tools", role="developer", tools=some(_flat_tool | _namespace)),
+    record(type="tool_search_call", arguments=objects, **_search),
+    record(type="tool_search_output", tools=some(_flat_tool | _namespace, 0), **_search),
 )
-_flat_tool = record(
-    {"description": texts, "strict": st.booleans()}, type="function", name=names, parameters=schemas
+_other_tool = record(type="web_search") | record(
+    type="tool_search", execution="client", description=texts, parameters=schemas
 )
-_namespace = record(type="namespace", name="crm", description=texts, tools=some(_flat_tool))
 responses = record(
     {
         "instructions": maybe_empty,
-        "tools": some(_flat_tool | _namespace, 0),
+        "tools": some(_flat_tool | _namespace | _other_tool, 0),
         "reasoning": record(effort=efforts),
         "chat_template_kwargs": kwargs,
     },
