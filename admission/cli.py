@@ -1,6 +1,7 @@
 """The command line. A command's module is imported only when it runs, for a quick start."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -14,37 +15,43 @@ from admission import __version__
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings, unknown_variables
 from admission.errors import BadSetting
-from admission.logs import log, printable
+from admission.logs import log, printable, set_level
 
 _PROGRAM = "admission-proxy"
+# A progress bar hides it.
+_SHOW_CURSOR = b"\x1b[?25h\n"
 _ABOUT = """\
-A reverse proxy for vLLM and decision shims. It counts every prompt as the server
-will, and refuses with a 422 what the server would otherwise trim in silence.
+A reverse proxy for model servers that cut long input in silence. It counts every
+prompt as the server will, and refuses with a 422 whatever the server would cut.
 
-  admission-proxy --cap 32000 --upstream http://127.0.0.1:8000
-  admission-proxy --cap 32000 --upstream http://127.0.0.1:8741 --shim path/to/shim.py
+  admission-proxy --upstream http://127.0.0.1:8000     in front of vLLM
+  admission-proxy --upstream http://127.0.0.1:11434    in front of Ollama
 
-other commands, each with its own --help:
-  demo        show a trimmed record and its refusal, on a simulated vLLM
-  check FILE  list the requests in a JSON Lines file that would be refused
-  doctor      test the chain of servers, and say which flag mends what is wrong"""
+There are four other commands, each with its own --help:
+  doctor          Test the server and the settings, and say how to mend a fault.
+  check FILE      List the records of a data set that would be refused.
+  report LEDGER   Say whether every prompt of a recorded run was answered whole.
+  demo            Show a cut and its refusal, on a simulated server."""
 _COMMANDS = {
-    "demo": "Show a record trimmed by a shim and refused by the proxy, on a simulated vLLM.",
-    "check": "List the requests in a JSON Lines file that would be refused. None is run.\n"
-    "Exit status: 0 for no refusal, 1 for a refused or bad line, 2 if it could not check.",
-    "doctor": "Test the shim, vLLM, the tokenizer and the limits, with one tiny real request.\n"
-    "Exits 0 if all is well, and 1 if not.",
+    "demo": "Show a record that a shim cuts and the proxy refuses, on a simulated vLLM.",
+    "check": "List the records of a data set that would be refused. None is answered.\n"
+    "It exits 0 if all fit, 1 if any is refused or unreadable, and 2 if it could not check.",
+    "report": "Say whether every prompt of a run was answered whole, from the run's --ledger.\n"
+    "It exits 0 if so, 1 if not, and 2 if it could not read its input.",
+    "doctor": "Test the server, the tokenizer and the limits, with one tiny real request.\n"
+    "It exits 0 if all is well, and 1 if not.",
 }
+_OPERANDS = {"check": "FILE ", "report": "LEDGER... "}
 _SOURCES = """\
-Any setting can be given in three ways: --total-cap overrides the variable
-ADMIT_TOTAL_CAP, which overrides total-cap in the --config file."""
+Any setting can be given in three ways. The flag --total-cap overrides the variable
+ADMIT_TOTAL_CAP, which overrides the key total-cap in the --config file."""
 # Each heading of --help, by the setting that it starts at.
 _HEADINGS = {
+    "upstream": "the server behind",
     "cap": "input limits",
-    "upstream": "the servers behind",
     "shim": "the decision shim",
     "warmup_prompt_lens": "output limits",
-    "logits_processor_pattern": "guards",
+    "on_count_mismatch": "guards and evidence",
     "host": "serving",
 }
 
@@ -57,16 +64,24 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
-        return _run(command, options)
+        status = _run(command, options)
+        sys.stdout.flush()
     except BadSetting as error:
-        print(f"{_PROGRAM}: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return _fail(str(error))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # Python would flush the closed pipe again at exit, and complain.
+    except OSError as error:
+        # Python would flush what is left again at the exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        return _fail(f"cannot go on: {error.strerror or error}")
+    return status
+
+
+def _fail(message: str) -> int:
+    print(f"{_PROGRAM}: {printable(message)}", file=sys.stderr)
+    return 2
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -74,7 +89,7 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     command = argv[0] if argv and argv[0] in _COMMANDS else "serve"
     parser = _Parser(
         prog=_PROGRAM if command == "serve" else f"{_PROGRAM} {command}",
-        usage="%(prog)s FILE [flags]" if command == "check" else "%(prog)s [flags]",
+        usage=f"%(prog)s {_OPERANDS.get(command, '')}[flags]",
         description=_COMMANDS.get(command, _ABOUT),
         epilog=None if command == "demo" else _SOURCES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -84,13 +99,20 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     add = parser.add_argument
     add("--version", action="version", version=f"{_PROGRAM} {__version__}")
     if command == "check":
-        add("file", metavar="FILE", help="request bodies or an OpenAI batch; - is standard input")
-        add("--route", metavar="PATH", help="the route of every line (default: by its shape)")
-        add("--json", action="store_true", dest="as_json", help="print one verdict a line")
+        formats = "JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
+        add("file", metavar="FILE", help=f"The data set, as {formats}")
+        add("--json", action="store_true", dest="as_json", help="Print one verdict on each line.")
+        _add_reading(parser)
+    if command == "report":
+        add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order.")
+        add("--json", action="store_true", dest="as_json", help="Print the report as JSON.")
+        add("--html", metavar="FILE", help="Also write the report as one page of HTML.")
+        add("--against", metavar="FILE", help="Name this data set's records that did not arrive.")
+        _add_reading(parser)
     if command == "demo":
-        add("--keep", action="store_true", help="go on serving, and print curl lines to try")
+        add("--keep", action="store_true", help="Go on serving, and print curl lines to try.")
     else:
-        add("--config", metavar="FILE", help="a TOML file of settings")
+        add("--config", metavar="FILE", help="Read settings from this TOML file.")
         _add_settings(parser)
     options, unknown = parser.parse_known_args(argv if command == "serve" else argv[1:])
     if unknown:
@@ -105,17 +127,27 @@ def settings_from(options: dict[str, Any]) -> Settings:
     return load_settings(flags, Path(config) if config else None)
 
 
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading a data set").add_argument
+    add("--template", metavar="TEXT", help='Make a user message of each row, as in "Read: {text}".')
+    add("--id-field", metavar="NAME", help="The field that holds each row's id.")
+    add("--route", metavar="PATH", help="The route of every row, if its shape does not tell.")
+    add("--model", metavar="NAME", help="Use this model in place of the one that a row names.")
+    add("--offline", action="store_true", help="Ask no server, and count with --tokenizer alone.")
+
+
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, field in Settings.model_fields.items():
         if name in _HEADINGS:
             add = parser.add_argument_group(_HEADINGS[name]).add_argument
-        text = field.description or ""
+        if not (text := field.description):
+            continue
         if field.annotation is bool:
             add(flag_of(name), dest=name, action="store_true", help=text)
             continue
         if field.default not in (None, ()):
-            text += f" (default: {field.default})"
-        action = "append" if name == "pass_" else "store"
+            text += f" The default is {field.default}."
+        action = "append" if field.default == () else "store"
         add(flag_of(name), dest=name, action=action, metavar=field.title, help=text)
 
 
@@ -124,19 +156,47 @@ def _run(command: str, options: dict[str, Any]) -> int:
         from admission.commands.demo import demo
 
         return uvloop.run(demo(keep=options.get("keep", False)))
+    settings = settings_from(options)
+    set_level(settings.log_level)
     if unknown := unknown_variables():
         log("warning", "unknown_variables", ignored=unknown)
-    settings = settings_from(options)
-    if command == "check":
-        from admission.commands.check import check
-
-        as_json = options.get("as_json", False)
-        return uvloop.run(check(settings, options["file"], options.get("route"), as_json=as_json))
     if command == "doctor":
         from admission.commands.doctor import doctor
 
         return uvloop.run(doctor(settings))
+    if command != "serve":
+        return _run_on_files(command, settings, options)
     from admission.server.lifecycle import serve
 
-    uvloop.run(serve(settings))
+    uvloop.run(serve(settings, lambda: settings_from(options)))
     return 0
+
+
+def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> int:
+    from admission.commands.check import check
+    from admission.commands.records import Reading
+    from admission.commands.report import report
+
+    given, as_json = options.get, options.get("as_json", False)
+    reading = Reading(given("route"), given("template"), given("id_field"))
+    if command == "check":
+        how = {"model": given("model"), "offline": given("offline", False), "as_json": as_json}
+        work = check(settings, options["file"], reading, **how)
+    else:
+        ledgers, against = options["ledgers"], given("against")
+        work = report(settings, ledgers, against, reading, html=given("html"), as_json=as_json)
+    # asyncio's own handler would wait for the next await, and reading a file has none.
+    before = signal.signal(signal.SIGINT, _leave_at_once)
+    try:
+        return uvloop.run(work)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _leave_at_once(number: int, frame: object) -> None:
+    """Unwinding tasks in mid-step would print tracebacks. Nothing here needs to be put away."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), _SHOW_CURSOR)
+    with contextlib.suppress(OSError, RuntimeError):
+        sys.stdout.flush()
+    os._exit(128 + number)

@@ -1,7 +1,7 @@
 """Parse, count, judge: a request goes in and a verdict comes out. Every command shares it."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from admission.config.settings import Cap, Settings
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Caller
 from admission.errors import Refusal, invalid, not_guarded, uncountable
-from admission.jsonbody import encode
+from admission.jsonbody import JsonObject, encode
+from admission.ledger import fingerprint
 from admission.model import Admit, Job, Refuse, Verdict
 from admission.policy.fields import check_fields
 from admission.policy.inputs import check_length, check_total, check_truncation
@@ -51,6 +52,8 @@ class Request:
     # Count to the end, however long the prompt is.
     true_size: bool = False
     may_count_locally: bool = True
+    # If it is a list, the gate adds a fingerprint of each prompt, whatever the verdict.
+    fingerprints: list[str] | None = None
 
 
 class Gate:
@@ -72,10 +75,10 @@ class Gate:
     async def judge(self, route: Route, request: Request) -> Verdict:
         count, held = Count.none(), 0
         try:
-            if route.barrier:
-                raise route.barrier
-            if route.api.read is None:
-                return Admit(count, request.body)
+            if route.barrier or route.api.read is None:
+                if request.fingerprints is not None:
+                    await workers.run(len(request.body), partial(_only_fingerprint, route, request))
+                return Refuse(route.barrier) if route.barrier else Admit(count, request.body)
             job, tally = await self._read(route, request)
             if tally is None:
                 return Admit(count, request.body)
@@ -109,7 +112,9 @@ class Gate:
             )
             self.watch.doubt()
             return admit
-        again = await self.judge(route, replace(request, may_count_locally=False))
+        again = await self.judge(
+            route, replace(request, may_count_locally=False, fingerprints=None)
+        )
         if again.count and again.count.total != count.total:
             theirs = again.count.total
             counter.give_up_local(f"it counted {count.total} tokens where /tokenize gave {theirs}")
@@ -133,7 +138,7 @@ class Gate:
     ) -> tuple[Job[Any], Tally | None]:
         """The parsed body does not outlive this call, since it can take many times its bytes."""
         api, backend = route.api, route.backend
-        body = backend.parse(api, request.body, request.content_type)
+        body = _parse(route, request)
         check_fields(body, self.rules.settings.logits_processor_pattern)
         job = backend.read(api, body)
         if not job.prompts:
@@ -143,7 +148,7 @@ class Gate:
         cap, total_cap = self.rules.caps(request.cap)
         reach = min(cap, max(backend.longest_model_len, _ALWAYS_COUNTED))
         if request.true_size:
-            reach = UNLIMITED
+            reach = total_cap = UNLIMITED
         elif job.needs_true_size:
             reach = max(reach, _TRUE_SIZE_REACH)
         caller.model, caller.reach, caller.total_reach = job.model, reach, total_cap
@@ -163,6 +168,23 @@ async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterato
     tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
     async with Client(settings.upstream_timeout, _upstream_key(settings)) as client:
         yield Gate(Site(settings, client, tokenizer, may_run))
+
+
+def _parse(route: Route, request: Request) -> JsonObject:
+    found = request.fingerprints
+    try:
+        body = route.backend.parse(route.api, request.body, request.content_type)
+        if found == []:
+            found += fingerprint.fingerprints(body, route.api.content)
+        return body
+    finally:
+        if found == []:
+            found.append(fingerprint.of_bytes(request.body))
+
+
+def _only_fingerprint(route: Route, request: Request) -> None:
+    with suppress(Refusal):
+        _parse(route, request)
 
 
 async def _finish(job: Job[Any], tally: Tally) -> tuple[Count, Window]:

@@ -3,22 +3,106 @@
 import contextlib
 import json
 import logging
+import os
 import re
+import stat
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Literal
 
-Level = Literal["info", "warning", "error"]
+Level = Literal["debug", "info", "warning", "error"]
 
+_RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:@-]+", re.ASCII)
+# About 2 MB, which is some seconds of the heaviest traffic.
+_MOST_LINES_WAITING = 10_000
+_BATCH_SECONDS = 0.02
+_LAST_WORDS_SECONDS = 1
+
+
+class _Sink:
+    """Standard error. Behind a thread, a reader that stops costs lines and not requests."""
+
+    def __init__(self) -> None:
+        self.least_rank = _RANKS["info"]
+        self.dropped = 0
+        self._waiting: list[str] | None = None
+        self._changed = threading.Condition()
+
+    def write(self, lines: Sequence[str]) -> None:
+        if self._waiting is None:
+            self._write_now(lines)
+            return
+        with self._changed:
+            room = _MOST_LINES_WAITING - len(self._waiting)
+            self._waiting += lines[:room]
+            self.dropped += max(len(lines) - room, 0)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        waiting: list[str] = []
+        self._waiting = waiting
+        threading.Thread(target=self._drain, args=[waiting], daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._changed.wait_for(lambda: not waiting, _LAST_WORDS_SECONDS)
+                self._waiting = None
+
+    def _write_now(self, lines: Sequence[str]) -> None:
+        try:
+            sys.stderr.write("".join(lines))
+        except OSError:
+            self.dropped += len(lines)
+
+    def _drain(self, waiting: list[str]) -> None:
+        while True:
+            with self._changed:
+                lines = list(self._changed.wait_for(lambda: waiting))
+            # Not through sys.stderr, whose lock a stuck thread would hold at the exit.
+            data, failed = "".join(lines).encode(), False
+            try:
+                while data:
+                    data = data[os.write(sys.stderr.fileno(), data) :]
+            except OSError:
+                failed = True
+            with self._changed:
+                del waiting[: len(lines)]
+                self.dropped += len(lines) if failed else 0
+                self._changed.notify_all()
+            time.sleep(_BATCH_SECONDS)
+
+
+_sink = _Sink()
+
+
+def never_blocking() -> contextlib.AbstractContextManager[None]:
+    """A pipe, a socket or a terminal can stop taking lines. A file has no reader to wait for."""
+    is_file = stat.S_ISREG(os.fstat(sys.stderr.fileno()).st_mode)
+    return contextlib.nullcontext() if is_file else _sink.in_background()
+
+
+def set_level(level: Level) -> None:
+    _sink.least_rank = _RANKS[level]
+
+
+def is_logged(level: Level) -> bool:
+    return _RANKS[level] >= _sink.least_rank
+
+
+def dropped_lines() -> int:
+    return _sink.dropped
 
 
 def log(level: Level, event: str, **fields: object) -> None:
-    write([line(level, event, fields)])
+    if is_logged(level):
+        write([line(level, event, fields)])
 
 
 def line(level: Level, event: str, fields: Mapping[str, object]) -> str:
@@ -26,14 +110,22 @@ def line(level: Level, event: str, fields: Mapping[str, object]) -> str:
     if _on_terminal():
         pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
         return f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n"
-    now = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return json.dumps({"time": now, "level": level, "event": event, **given}) + "\n"
+    return json.dumps({"time": timestamp(), "level": level, "event": event, **given}) + "\n"
 
 
-def write(lines: Iterable[str]) -> None:
-    # A log reader that went away must not take requests down with it.
-    with contextlib.suppress(OSError):
-        sys.stderr.write("".join(lines))
+def write(lines: Sequence[str]) -> None:
+    _sink.write(lines)
+
+
+def timestamp() -> str:
+    """The time in UTC, to the millisecond, as in ISO 8601."""
+    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{_to_the_second(second)}.{millisecond:03}+00:00"
+
+
+@lru_cache(maxsize=1)
+def _to_the_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 def log_crash(event: str, error: BaseException, **fields: object) -> None:

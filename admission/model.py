@@ -97,7 +97,6 @@ class Admit:
     output: OutputLimit | None = None
     # The request or the server allows a cut, so the reply is checked before it is passed on.
     may_cut: bool = False
-    fingerprints: Sequence[str] = ()
 
     def summary(self) -> JsonObject:
         return _summary(self.count, self.output, None)
@@ -109,7 +108,6 @@ class Refuse:
 
     refusal: Refusal
     count: Count = field(default_factory=Count.none)
-    fingerprints: Sequence[str] = ()
 
     def summary(self) -> JsonObject:
         return _summary(self.count, None, self.refusal)

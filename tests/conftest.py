@@ -30,6 +30,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (max(_SOFT, min(_HARD, 8192)), _HARD)
 def pytest_addoption(parser):
     parser.addoption("--generating-vllm", metavar="URL", help="a vLLM that serves SmolLM2 as smol")
     parser.addoption("--pooling-vllm", metavar="URL", help="a vLLM that embeds or scores as smol")
+    parser.addoption("--sglang", metavar="URL", help="an SGLang that serves SmolLM2 as smol")
     parser.addoption("--vendor-shim", metavar="FILE", help="the vendor's file, for tests/real")
 
 
@@ -68,6 +69,7 @@ _load_tokenizer = cache(gate.LocalTokenizer)
 @pytest.fixture(autouse=True)
 def _quick_in_process(monkeypatch):
     monkeypatch.setattr(gate, "LocalTokenizer", _load_tokenizer)
+    logs.set_level("info")
     monkeypatch.setattr(watch, "_POLL_SECONDS", 0.2)
     monkeypatch.setattr(watch, "_LEAST_POLL_SECONDS", 0.02)
 
@@ -75,7 +77,7 @@ def _quick_in_process(monkeypatch):
 @pytest.fixture
 async def serve(aiohttp_raw_server, monkeypatch):
     """Starts a proxy in this process."""
-    monkeypatch.setattr(logs, "write", lambda lines: inprocess.log_lines.get().extend(lines))
+    monkeypatch.setattr(logs, "write", lambda lines: inprocess.log_lines.get([]).extend(lines))
     async with AsyncExitStack() as exits:
 
         async def serve(behind, *flags, ready=True, env=None):

@@ -46,6 +46,8 @@ def test_the_unit_gives_the_proxy_time_to_drain():
     service = service_section()
     settings = parse(service["ExecStart"].split()[1:], unit_env())
     assert (service["Type"], service["Restart"]) == ("notify", "on-failure")
+    assert service["ExecReload"].endswith("kill -HUP $MAINPID")
+    assert service["RestartPreventExitStatus"] == "2"
     assert int(service["TimeoutStopSec"]) > settings.drain_timeout
 
 

@@ -51,6 +51,7 @@ async def identify(probe: Probe, last: Backend) -> Backend:
 
 
 class _Stranger(Backend):
+    apis = tuple(api for api in _APIS if not api.runs_prompts)
     judges_host = True  # for all that is known
 
 

@@ -109,12 +109,16 @@ class Watch:
         self._site = site
         self._doubt = asyncio.Event()
         self.state: State = Unidentified(
-            stand_in(site), "the proxy has not reached its upstream yet"
+            stand_in(site), "the proxy is still identifying and testing its upstream"
         )
 
     def doubt(self) -> None:
         """A call failed or a bill differed, so look again now, and harder."""
         self._doubt.set()
+
+    def assume(self, backend: Backend) -> None:
+        """Take this for the server, without a look."""
+        self._apply(Healthy(backend))
 
     def halt(self, reason: str) -> None:
         """Stop serving until the server has been identified and tested again."""

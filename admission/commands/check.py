@@ -1,62 +1,94 @@
-"""`admission-proxy check`: judge a file of requests, in order, without running any."""
+"""`admission-proxy check`: judge every record of a data set, in order, without answering any."""
 
 import asyncio
 from collections import deque
 
-from admission.backends.base import OTHER
-from admission.commands.report import Judged, Report
-from admission.commands.requestfile import open_requests, read_item
+from admission.backends.base import OTHER, Backend
+from admission.backends.offline import without_a_server
+from admission.commands.checkoutput import CheckOutput
+from admission.commands.datafile import open_data
+from admission.commands.records import Reading, Record
 from admission.config.settings import Settings
-from admission.errors import BadSetting, Code, Refusal
+from admission.errors import BadSetting, Code, Refusal, invalid
 from admission.gate import Gate, Request, open_gate
-from admission.model import Refuse
+from admission.jsonbody import JsonObject, encode
+from admission.model import Refuse, Verdict
 
-_LINES_AT_ONCE = 16
+_RECORDS_AT_ONCE = 16
 
 
-async def check(settings: Settings, name: str, path: str | None, *, as_json: bool) -> int:
+async def check(
+    settings: Settings,
+    name: str,
+    reading: Reading,
+    *,
+    model: str | None,
+    offline: bool,
+    as_json: bool,
+) -> int:
+    if offline and not settings.tokenizer:
+        raise BadSetting("--offline needs --tokenizer, since there is no server to count")
     async with open_gate(settings, may_run=False) as gate:
-        with open_requests(name) as requests:
-            await gate.watch.look()
-            if reason := gate.watch.state.reason:
-                raise BadSetting(f"cannot count: {reason}")
-            if path and gate.route("POST", path).api.read is None:
-                raise BadSetting(f"--route: {path} is not a counted route on this server")
-            pending: deque[asyncio.Task[Judged]] = deque()
-            with Report(gate.rules.caps()[0], requests, as_json=as_json) as report:
+        with open_data(name, settings.max_body_bytes) as data:
+            await _prepare(gate, reading, offline=offline)
+            pending: deque[asyncio.Task[tuple[Record, Verdict]]] = deque()
+            with CheckOutput(gate.rules.caps()[0], data, as_json=as_json) as output:
                 try:
-                    for number, line in requests.lines(settings.max_body_bytes):
-                        pending.append(asyncio.create_task(_judge(gate, number, line, path)))
-                        if len(pending) >= _LINES_AT_ONCE:
-                            report.add(_usable(await pending.popleft()))
+                    for row in data.rows():
+                        pending.append(
+                            asyncio.create_task(_judge(gate, reading.record(*row), model))
+                        )
+                        if len(pending) >= _RECORDS_AT_ONCE:
+                            output.add(*_usable(*await pending.popleft()))
                     while pending:
-                        report.add(_usable(await pending.popleft()))
+                        output.add(*_usable(*await pending.popleft()))
                 finally:
                     for task in pending:
                         task.cancel()
-    if not report.requests:
-        raise BadSetting(f"{name} holds no request; it must have one JSON object on each line")
-    report.summarise()
-    return 1 if report.refused else 0
+    if not output.objects:
+        raise BadSetting(f"{name} holds no request that could be read")
+    output.summarise()
+    return 1 if output.refused else 0
 
 
-async def _judge(gate: Gate, number: int, line: bytes | Refusal, given_path: str | None) -> Judged:
+async def _prepare(gate: Gate, reading: Reading, *, offline: bool) -> None:
+    if offline:
+        gate.watch.assume(without_a_server(gate.site, gate.watch.state.backend))
+    else:
+        await gate.watch.look()
+    if reason := gate.watch.state.reason:
+        raise BadSetting(f"cannot count: {reason}")
+    if reading.route and gate.route("POST", reading.route).api.read is None:
+        why = "is not a counted route on this server (a decision route needs --shim)"
+        raise BadSetting(f"--route: {reading.route} {why}")
+
+
+async def _judge(gate: Gate, record: Record, model: str | None) -> tuple[Record, Verdict]:
     try:
-        if isinstance(line, Refusal):
-            raise line
-        item = read_item(line, given_path)
+        if record.fault:
+            raise record.fault
+        assert record.path is not None and record.body is not None
+        route = gate.route("POST", record.path)
+        if route.api is OTHER or not route.api.runs_prompts:
+            raise Refusal(
+                Code.NOT_FOUND, f"{record.path[:200]!r} is not a route that runs a prompt."
+            )
+        body = encode(record.body | _model_field(record.body, model, route.backend))
     except Refusal as refusal:
-        return Judged(number, None, None, Refuse(refusal))
-    route = gate.route("POST", item.path)
-    if route.api is OTHER:
-        message = f"{item.path[:200]!r} is not a route that runs a prompt."
-        return Judged(number, item.path, item.custom_id, Refuse(Refusal(Code.NOT_FOUND, message)))
-    return Judged(number, item.path, item.custom_id, await gate.judge(route, Request(item.body)))
+        return record, Refuse(refusal.detached())
+    return record, await gate.judge(route, Request(body, true_size=True))
 
 
-def _usable(judged: Judged) -> Judged:
+def _model_field(body: JsonObject, given: str | None, backend: Backend) -> JsonObject:
+    if given or body.get("model"):
+        return {"model": given} if given else {}
+    if len(backend.models) > 1 and not backend.model_len:
+        raise invalid("The row names no model, and the server has several; choose with --model.")
+    return backend.first_model
+
+
+def _usable(record: Record, verdict: Verdict) -> tuple[Record, Verdict]:
     """A server that fails says nothing about the line, and every later verdict would be as void."""
-    refusal = judged.refusal
-    if refusal and not refusal.blames_client:
-        raise BadSetting(f"stopped at line {judged.line}: {refusal.message}")
-    return judged
+    if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
+        raise BadSetting(f"stopped at line {record.number}: {verdict.refusal.message}")
+    return record, verdict

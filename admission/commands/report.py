@@ -1,120 +1,66 @@
-"""What `check` prints. It keeps tallies and no verdicts, so memory does not grow with the file."""
+"""`admission-proxy report`: was this run whole?"""
 
 import json
-import sys
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-
-from admission.commands.requestfile import RequestFile
-from admission.errors import Code, Refusal
+from admission.commands import sizes
+from admission.commands.against import compare
+from admission.commands.findings import LABELS, Findings, describe_refusal, describe_settings
+from admission.commands.records import Reading
+from admission.commands.reportpage import page
+from admission.config.settings import Settings
+from admission.errors import BadSetting
+from admission.ledger.outcomes import Outcomes
 from admission.logs import printable
-from admission.model import Refuse, Verdict
 
-_BINS = 10
-_BAR_WIDTH = 30
+_MOST_REFUSALS_SHOWN = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Judged:
-    line: int
-    # None if the line is not a request at all.
-    path: str | None
-    custom_id: Any
-    verdict: Verdict
+async def report(
+    settings: Settings,
+    ledgers: Sequence[str],
+    against: str | None,
+    reading: Reading,
+    *,
+    html: str | None,
+    as_json: bool,
+) -> int:
+    run = Outcomes.read(ledgers)
+    findings = Findings(run, await compare(settings, against, reading, run) if against else None)
+    if html:
+        _write_page(Path(html), findings, [name for name in (*ledgers, against) if name])
+    for line in [json.dumps(findings.as_json())] if as_json else map(printable, _lines(findings)):
+        print(line)
+    return 0 if findings.is_whole else 1
 
-    @property
-    def refusal(self) -> Refusal | None:
-        return self.verdict.refusal if isinstance(self.verdict, Refuse) else None
+
+def _write_page(path: Path, findings: Findings, inputs: Sequence[str]) -> None:
+    if path.resolve() in {Path(name).resolve() for name in inputs}:
+        raise BadSetting(f"--html: {path} is one of the files that the report is made from")
+    try:
+        path.write_text(page(findings), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise BadSetting(f"--html: cannot write {path}: {error.strerror}") from None
 
 
-class Report:
-    def __init__(self, cap: int, source: RequestFile, *, as_json: bool) -> None:
-        self._cap = cap
-        self._source = source
-        self._as_json = as_json
-        self._console = Console(highlight=False, markup=False, emoji=False)
-        self._progress = Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-            disable=not sys.stderr.isatty(),
+def _lines(findings: Findings) -> Iterator[str]:
+    yield from map(describe_settings, findings.run.settings)
+    yield f"The ledger holds {findings.run.requests:,} requests. Their distinct prompts were:"
+    for name, prompts in findings.tally.items():
+        yield f"{prompts:>11,}  {LABELS[name]}"
+    yield f"Answers that stopped at their output limit: {findings.run.hit_output_limit:,}"
+    if findings.sizes:
+        limit, name = findings.scale
+        yield from ("", f"Sizes against {name}, {limit}:")
+        yield from sizes.drawn(sizes.histogram(findings.sizes, limit))
+        yield sizes.in_words(findings.sizes)
+    if findings.refusals:
+        yield from ("", "Refused, with the furthest over first:")
+        yield from (
+            f"  {describe_refusal(one)}" for one in findings.refusals[:_MOST_REFUSALS_SHOWN]
         )
-        self._task = self._progress.add_task("", total=source.size)
-        # The last bin is for what is over the cap.
-        self._sizes = [0] * (_BINS + 1)
-        self._too_long = 0
-        self.lines = self.requests = self.refused = 0
-
-    def __enter__(self) -> Self:
-        if not self._progress.disable:
-            self._progress.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
-
-    def add(self, judged: Judged) -> None:
-        count, refusal = judged.verdict.count, judged.refusal
-        self.lines += 1
-        self.requests += judged.path is not None or (
-            refusal is not None and refusal.code is Code.BODY_TOO_LARGE
-        )
-        self.refused += refusal is not None
-        self._too_long += refusal is not None and refusal.code is Code.CONTEXT_LENGTH_EXCEEDED
-        if count:
-            self._sizes[min(max(count.longest - 1, 0) * _BINS // self._cap, _BINS)] += 1
-        if self._as_json:
-            where = {"line": judged.line, "custom_id": judged.custom_id, "route": judged.path}
-            print(json.dumps(where | judged.verdict.summary()))
-        elif refusal:
-            print(printable(_describe(judged)))
-        if not self._progress.disable:
-            tally = f"{self.lines} lines, {self.refused} refused"
-            self._progress.update(self._task, completed=self._source.position, description=tally)
-
-    def summarise(self) -> None:
-        if self._as_json:
-            return
-        if any(self._sizes):
-            self._console.print(
-                f"\nLongest prompt of each request, against the cap of {self._cap}:"
-            )
-            self._console.print(self._histogram())
-        if (under_cap := self._too_long - self._sizes[_BINS]) > 0:
-            self._console.print(f"Within the cap, but over another limit on length: {under_cap}")
-        fit = self.lines - self.refused
-        style = "bold red" if self.refused else "bold green"
-        self._console.print(
-            f"\n{fit} of {self.lines} fit; {self.refused} would be refused.", style=style
-        )
-
-    def _histogram(self) -> Table:
-        table = Table.grid(padding=(0, 2))
-        for justify in ("right", "right", "left"):
-            table.add_column(justify=justify)
-        for index, requests in enumerate(self._sizes):
-            over = index == _BINS
-            label = f"over {self._cap}" if over else f"up to {-(-self._cap * (index + 1) // _BINS)}"
-            bar = "#" * -(-requests * _BAR_WIDTH // max(self._sizes))
-            table.add_row(label, str(requests), bar, style="red" if over and requests else None)
-        return table
-
-
-def _describe(judged: Judged) -> str:
-    count, refusal = judged.verdict.count, judged.refusal
-    assert refusal
-    named = "" if judged.custom_id is None else f" ({str(judged.custom_id)[:80]})"
-    said = refusal.message
-    if refusal.excess and refusal.excess.tokens > 0:
-        at_least = "at least " if count and count.at_least else ""
-        said = f"{at_least}{refusal.excess.tokens} over: {refusal.excess.detail}"
-    return f"line {judged.line}{named}: {refusal.code}: {said}"
+    if findings.against and findings.against.missing:
+        yield from ("", "Records that never arrived whole:")
+        yield from (f"  {str(one)[:200]}" for one in findings.against.missing)
+    yield from ("", *(f"Warning: {warning}" for warning in findings.warnings), findings.verdict)

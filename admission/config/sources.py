@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource
+from pydantic_settings import EnvSettingsSource, SettingsError
 
 from admission.config.settings import Settings, flag_of, variable_of
 from admission.errors import BadSetting
@@ -23,7 +23,11 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     for field, value in (_read_config(config) if config else {}).items():
         values[variable_of(field)] = value
         sources[variable_of(field)] = f"{flag_of(field)[2:]} in {config}"
-    for variable, value in EnvSettingsSource(Settings)().items():
+    try:
+        variables = EnvSettingsSource(Settings)()
+    except SettingsError:
+        raise BadSetting("ADMIT_CLIENTS: expected a JSON object of clients by name") from None
+    for variable, value in variables.items():
         values[variable] = value
         sources[variable] = variable if os.environ.get(variable) else "ADMIT_UP"
     for field, value in flags.items():
@@ -35,6 +39,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         # pydantic's own text would quote the value, which may be a key.
         first = error.errors()[0]
         where = f"{sources[str(first['loc'][0])]}: " if first["loc"] else ""
+        if first["loc"][:1] == (variable_of("clients"),) and first["loc"][1:]:
+            where += f"{'.'.join(map(str, first['loc'][1:]))}: "
         raise BadSetting(where + first["msg"].removeprefix("Value error, ")) from None
 
 

@@ -241,8 +241,7 @@ def _tool_call(call: JsonObject, features: set[Feature]) -> JsonObject:
     expected_keys &= function.keys() <= {"name", "arguments", "parsed_arguments"}
     if not (expected_keys and isinstance(arguments, dict)):
         features.add(Feature.OTHER)
-    parsed = {
-        "arguments": arguments if isinstance(arguments, dict) else {},
-        "name": function["name"],
-    }
-    return {"id": call.get("id"), "function": parsed, "type": "function"}
+    # vLLM puts the keys that it knows first, and keeps any others.
+    parsed = {"arguments": None, "name": function["name"], **function}
+    parsed["arguments"] = arguments if isinstance(arguments, dict) else {}
+    return {"id": None, "function": None, "type": "function", **call} | {"function": parsed}

@@ -16,7 +16,7 @@ from admission.counting.remote import Query, RemoteTokenizer, TooLongToCount
 from admission.errors import Refusal, not_ready, uncountable
 from admission.jsonbody import JsonObject, utf8
 from admission.logs import log
-from admission.policy.limits import Count
+from admission.policy.limits import UNLIMITED, Count
 
 # Allowed for a count that no /tokenize can confirm: KServe may double a start token, say.
 UNCONFIRMED_MARGIN = 8
@@ -135,13 +135,17 @@ class PromptCounter:
                 return Count.lower_bound(bound, index)
         for index, huge in draft.huge.items():
             lengths[index] = await workers.run(len(huge.text), partial(self._local_length, huge))
+        exact = True
         if draft.queries:
             counted = await map_bounded(partial(self._ask, caller), list(draft.queries.values()))
-            for index, length in zip(draft.queries, counted, strict=True):
-                if isinstance(length, TooLongToCount):
+            for (index, query), length in zip(draft.queries.items(), counted, strict=True):
+                if isinstance(length, int):
+                    lengths[index] = length
+                elif estimate := await self._estimate(query, caller, length.at_least):
+                    lengths[index], exact = estimate, False
+                else:
                     return Count.lower_bound(length.at_least, index)
-                lengths[index] = length
-        return self._marked(lengths, sum(lengths), draft.local_features)
+        return self._marked(lengths, sum(lengths), draft.local_features, exact)
 
     async def lengths(self, prompts: Sequence[Prompt], caller: Caller) -> tuple[int, ...]:
         """Count a few small prompts of the proxy's own."""
@@ -153,6 +157,15 @@ class PromptCounter:
             return await self.remote.length(query, caller)
         except TooLongToCount as stopped:
             return stopped.with_traceback(None)
+
+    async def _estimate(self, query: Query, caller: Caller, at_least: int) -> int | None:
+        """The size of a prompt that is too long for /tokenize, where the caller must have one."""
+        if not self.remote or caller.reach != UNLIMITED:
+            return None
+        try:
+            return max(await self.remote.length_in_pieces(query, caller, at_least), at_least)
+        except TooLongToCount:
+            return None
 
     def _trusted_for(self, caller: Caller) -> frozenset[Feature]:
         return self.trusted if caller.may_count_locally or not self.remote else frozenset()

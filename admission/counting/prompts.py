@@ -54,11 +54,11 @@ def characters(prompt: Prompt) -> int:
     """The characters that the client gave for a prompt, leaving out inline media."""
     if isinstance(prompt, Chat):
         texts = (leaf for leaf in leaves(prompt.request) if isinstance(leaf, str))
-        return sum(len(text) for text in texts if not _is_media(text))
+        return sum(len(text) for text in texts if not is_media(text))
     return len(prompt.text) if isinstance(prompt, Text) else 0
 
 
-def _is_media(text: str) -> bool:
+def is_media(text: str) -> bool:
     return text.startswith("data:") and ";base64," in text[:100]
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from admission import workers
 from admission.client import Client
@@ -14,11 +14,13 @@ from admission.counting.callorder import PROBE, put_names_first
 from admission.counting.calls import CountingCalls, map_bounded
 from admission.counting.conversation import with_effort_as_argument
 from admission.counting.messages import as_chat
-from admission.counting.prompts import Caller, Chat, Text
+from admission.counting.prompts import Caller, Chat, Text, is_media
 from admission.errors import Code, Refusal, invalid, not_ready, uncountable
 from admission.jsonbody import JsonObject, encode
 
 _CHECK_SECONDS = 20
+_KEPT_CHARS = 200
+_MOST_TOKENS_PER_CHAR = 4
 _TOKENIZE_LIMIT = re.compile(r"maximum context length is (\d+) tokens")
 # All that vLLM says of a lone surrogate in the text that it tokenizes.
 _NOT_UNICODE = "TextEncodeInput must be"
@@ -89,6 +91,27 @@ class RemoteTokenizer:
             return len(ids) + reordered - as_rendered
         return len(ids)
 
+    async def length_in_pieces(self, query: Query, caller: Caller, limit: int) -> int:
+        """For a prompt over /tokenize's own limit: a few tokens off, where a seam splits a word."""
+        pieces: list[str] = []
+
+        def shortened(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: shortened(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [shortened(item) for item in value]
+            if not isinstance(value, str) or len(value) < _KEPT_CHARS or is_media(value):
+                return value
+            opening, *rest = _split(value, _KEPT_CHARS)
+            pieces.extend(_split("".join(rest), max(limit // _MOST_TOKENS_PER_CHAR, _KEPT_CHARS)))
+            return opening
+
+        short = Query(query.route, encode(shortened(json.loads(query.payload))))
+        texts = [Text(piece, add_special_tokens=False) for piece in pieces]
+        return await self.length(short, caller) + sum(
+            map(len, await self.ids_of_each(texts, caller))
+        )
+
     async def _ids(self, query: Query, caller: Caller) -> list[int]:
         reply = await self._ask("/tokenize", query.payload, caller)
         tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
@@ -155,6 +178,17 @@ class RemoteTokenizer:
             why = f"The prompt holds a lone surrogate, which is not valid Unicode: {said}"
             raise invalid(why)
         raise self.calls.blame(route, answer, caller)
+
+
+def _split(text: str, most: int) -> Iterator[str]:
+    """Pieces of at most so many characters, each of which starts at a space where there is one."""
+    start = 0
+    while start < len(text):
+        end = start + most
+        if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield text[start:end]
+        start = end
 
 
 def are_ids(value: object) -> TypeGuard[list[int]]:

@@ -7,13 +7,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from admission.backends.base import OTHER
 from admission.backends.routes import Route
+from admission.config.settings import Settings
 from admission.dialects import envelopes
 from admission.errors import Code, Refusal, invalid, not_ready
 from admission.gate import Gate
-from admission.logs import log_crash
+from admission.logs import log_crash, set_level
 from admission.model import Api, Refuse
-from admission.server.auth import KeyCheck
+from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
+from admission.server.bookkeeper import Bookkeeper, open_ledger
 from admission.server.capacity import Capacity, Reservation
 from admission.server.cors import Cors, preflight_method
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
@@ -34,24 +36,43 @@ _DRAINING = "the proxy is shutting down"
 class App:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        settings = gate.rules.settings
-        self._check_key = (
-            KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
-        )
         self._metrics = Metrics()
         self._recorder = Recorder(self._metrics)
         self._pipeline = Pipeline(gate, self._metrics)
         self._cors = Cors(gate.site.client)
-        self.capacity = Capacity(settings.max_inflight, settings.max_buffered_bytes)
+        self.capacity = Capacity()
         self.draining = False
+        self.configure(self.settings)
         self._add_gauges()
+
+    @property
+    def settings(self) -> Settings:
+        return self._gate.rules.settings
+
+    def configure(self, settings: Settings) -> None:
+        """Put new settings in force. If they are bad, it raises and changes nothing."""
+        writer = open_ledger(settings.ledger) if settings.ledger else None
+        self._gate.configure(settings)
+        self._keys = Keys(settings) if settings.requires_key else None
+        self.capacity.max_requests = settings.max_inflight
+        self.capacity.max_bytes = settings.max_buffered_bytes
+        set_level(settings.log_level)
+        if self._pipeline.bookkeeper:
+            self._pipeline.bookkeeper.reopen(writer)
+        elif writer:
+            self._pipeline.bookkeeper = Bookkeeper(self._gate, writer)
+
+    def reopen_ledger(self) -> None:
+        if self._pipeline.bookkeeper:
+            self._pipeline.bookkeeper.reopen()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
         if path in _PROBES and request.method in _READS:
             return self._probe(path)
         route = self._route(request, path)
-        exchange = Exchange.begin(request, route.api)
+        exchange, bookkeeper = Exchange.begin(request, route.api), self._pipeline.bookkeeper
+        exchange.for_ledger = bookkeeper is not None and _may_run_a_prompt(request, route)
         try:
             response = await self._answer(exchange, route, path)
             exchange.status = response.status
@@ -59,6 +80,8 @@ class App:
             exchange.client_left = True
             raise
         finally:
+            if bookkeeper and exchange.for_ledger:
+                bookkeeper.after_ending(exchange)
             self._recorder.add(exchange)
         if self.draining:
             response.force_close()
@@ -79,7 +102,7 @@ class App:
         )
 
     async def _answer(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
-        refusal_status = self._gate.rules.settings.refusal_status
+        refusal_status = self.settings.refusal_status
         try:
             response = await self._serve(exchange, route, path)
         except Refusal as refusal:
@@ -100,8 +123,8 @@ class App:
 
     async def _serve(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
         request = exchange.request
-        if self._check_key and not _needs_no_key(request, path):
-            self._check_key(request.headers)
+        if self._keys and not _needs_no_key(request, path):
+            exchange.sender = self._keys.sender_of(request.headers)
         if route.api is _LIMITS:
             return exchange.reply(describe(self._gate))
         if self.draining:
@@ -115,7 +138,7 @@ class App:
                 await invite_body(request)
                 return await self._pipeline.run(exchange, route, b"", reservation)
             state = self._gate.watch.state
-            body = await read_body(request, reservation, self._gate.rules.settings.max_body_bytes)
+            body = await read_body(request, reservation, self.settings.max_body_bytes)
             if self._gate.watch.state is not state:  # a body can take long to come
                 route = self._route(request, path)
                 exchange.api = route.api
@@ -149,7 +172,10 @@ class App:
         return json_response({"ready": True})
 
     def _problem(self) -> str:
-        return _DRAINING if self.draining else self._gate.watch.state.reason
+        if self.draining:
+            return _DRAINING
+        bookkeeper = self._pipeline.bookkeeper
+        return self._gate.watch.state.reason or (bookkeeper.problem() if bookkeeper else "")
 
     def _add_gauges(self) -> None:
         def disagreed() -> bool:
@@ -165,6 +191,12 @@ class App:
             "1 once --tokenizer has differed from the server, and is out of use.",
             disagreed,
         )
+
+
+def _may_run_a_prompt(request: web.BaseRequest, route: Route) -> bool:
+    is_own = request.rel_url.raw_path.startswith("/admission/")
+    has_input = request.body_exists and (request.method == "POST" or route.api is not OTHER)
+    return route.api.runs_prompts and has_input and not is_own
 
 
 def _needs_no_key(request: web.BaseRequest, path: str) -> bool:

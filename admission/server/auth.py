@@ -1,28 +1,43 @@
-"""Check the client's key."""
+"""Check the client's key, and tell which client it is."""
 
 import hashlib
-import hmac
+from typing import NamedTuple
 
 from multidict import CIMultiDictProxy
+from pydantic import SecretStr
 
+from admission.config.settings import Cap, Settings
 from admission.errors import Code, Refusal
 
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 
 
-class KeyCheck:
-    def __init__(self, key: str) -> None:
-        self._digest = _digest(key)
+class Sender(NamedTuple):
+    # Both are None unless the key is a named client's.
+    name: str | None = None
+    cap: Cap | None = None
 
-    def __call__(self, headers: CIMultiDictProxy[str]) -> None:
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        # Found by digest, so the time that a look-up takes tells nothing of any key.
+        self._senders = {_digest_of(key): Sender() for key in settings.api_key} | {
+            _digest_of(client.key): Sender(name, client.cap)
+            for name, client in settings.clients.items()
+        }
+
+    def sender_of(self, headers: CIMultiDictProxy[str]) -> Sender:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
-        matches = [hmac.compare_digest(_digest(key.strip()), self._digest) for key in offered]
-        if not any(matches):
-            message = "Send the proxy's key as `Authorization: Bearer KEY` or as `x-api-key`."
-            raise Refusal(Code.UNAUTHORIZED, message)
+        for key in token if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""):
+            if (sender := self._senders.get(_digest(key.strip()))) is not None:
+                return sender
+        message = "Send the proxy's key as `Authorization: Bearer KEY` or as `x-api-key`."
+        raise Refusal(Code.UNAUTHORIZED, message)
+
+
+def _digest_of(key: SecretStr) -> bytes:
+    return _digest(key.get_secret_value())
 
 
 def _digest(key: str) -> bytes:
-    # Digests have one length, so the comparison does not give away the key's.
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

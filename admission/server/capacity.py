@@ -4,11 +4,9 @@ from admission.errors import Code, Refusal
 
 
 class Capacity:
-    def __init__(self, max_requests: int, max_bytes: int) -> None:
-        self.max_requests = max_requests
-        self.max_bytes = max_bytes
-        self.requests = 0
-        self.bytes = 0
+    max_requests = max_bytes = 0
+    # What is held now.
+    requests = bytes = 0
 
 
 class Reservation:

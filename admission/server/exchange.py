@@ -14,9 +14,11 @@ from admission.jsonbody import JsonObject
 from admission.model import Api, Refuse, Verdict
 from admission.policy.limits import Count
 from admission.policy.output import OutputLimit
+from admission.server.auth import Sender
 
 SERVER_NAME = "admission-proxy"
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_ANYONE = Sender()
 _NO_COUNT = Count.none()
 
 
@@ -26,6 +28,7 @@ class Exchange:
     api: Api
     id: str
     started: float = field(default_factory=time.perf_counter)
+    sender: Sender = _ANYONE
     # What the gate found, once it has judged. Under --shadow it is not acted on.
     verdict: Verdict | None = None
     # The error that the client was sent, or that cut its reply.
@@ -40,6 +43,10 @@ class Exchange:
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
+    # Whether it belongs in the ledger, its prompts' fingerprints, and its number once it is there.
+    for_ledger: bool = False
+    fingerprints: list[str] = field(default_factory=list)
+    entry: int | None = None
 
     @classmethod
     def begin(cls, request: web.BaseRequest, api: Api) -> "Exchange":
@@ -56,6 +63,18 @@ class Exchange:
         """Why the gate refused the request, or under --shadow would have."""
         return self.verdict.refusal if isinstance(self.verdict, Refuse) else None
 
+    def outcome(self) -> tuple[str, Refusal | None]:
+        """The verdict's name in the log, the metrics and the ledger, and the error behind it."""
+        if self.refusal:
+            return "refused" if self.refusal.blames_client else "failed", self.refusal
+        if self.sent_at is None:
+            if self.client_left:
+                return "abandoned", None
+            return ("checked", self.objection) if self.verdict else ("answered", None)
+        if self.objection:
+            return "shadowed", self.objection
+        return "admitted" if self.count else "forwarded", None
+
     def note_answer(self, scanner: ReplyScanner) -> None:
         self.answered, self.hit_output_limit = True, scanner.hit_output_limit()
         self.billed = scanner.prompt_tokens()
@@ -69,6 +88,8 @@ class Exchange:
             headers["X-Admission-Total-Tokens"] = str(count.total)
             if not count.exact:
                 headers["X-Admission-Exact"] = "false"
+        if self.sent_at is not None and (objection := self.objection):
+            headers["X-Admission-Shadow-Code"] = objection.code.value
         if self.written:
             headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers

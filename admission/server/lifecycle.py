@@ -7,18 +7,20 @@ import os
 import resource
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
 
 from admission import __version__
-from admission.backends.routes import counted_somewhere
 from admission.client import MAX_HEADER_BYTES, MAX_HEADERS
 from admission.config.settings import Settings
 from admission.errors import BadSetting
 from admission.gate import open_gate
-from admission.logs import capture_library_logs, log
+from admission.logs import capture_library_logs, log, never_blocking
 from admission.server.app import App
+from admission.server.reload import reload, warn_of_open_doors
+from admission.server.tls import Tls, load_certificate
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
@@ -35,39 +37,50 @@ SERVER_OPTIONS: dict[str, Any] = {
 }
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a tokenizer can take long to load
+    certificate = load_certificate(settings)
+    tls = Tls(certificate) if certificate else None
     async with open_gate(settings) as gate:
+        app, loop = App(gate), asyncio.get_running_loop()
         capture_library_logs()
         _raise_file_limit()
         gc.freeze()  # or every full collection would walk all that the imports made
-        signals: asyncio.Queue[int] = asyncio.Queue()
+        stops: asyncio.Queue[int] = asyncio.Queue()
         for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-        app = App(gate)
+            loop.add_signal_handler(number, stops.put_nowait, number)
+        loop.add_signal_handler(signal.SIGHUP, reload, app, tls, load_again)
         server = web.Server(app.handle, **SERVER_OPTIONS)
         # The drain below owns the deadline, so aiohttp's own is next to none.
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
-        watching = asyncio.create_task(gate.watch.run())
-        try:
-            await _listen(runner, settings)
-            await signals.get()
-            app.draining = True
-            _notify_systemd("STOPPING=1")
-            log("info", "draining", requests=app.capacity.requests)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(settings.drain_timeout):
-                    while _busy(app, server) and signals.empty():
-                        await asyncio.sleep(_DRAIN_POLL_SECONDS)
-            log("info", "stopped", requests_cut=app.capacity.requests)
-        finally:
-            watching.cancel()
-            await runner.cleanup()
+        with never_blocking():
+            watching = asyncio.create_task(gate.watch.run())
+            try:
+                await _listen(runner, settings, tls)
+                await stops.get()
+                await _drain(app, server, stops)
+            finally:
+                watching.cancel()
+                await runner.cleanup()
 
 
-async def _listen(runner: web.ServerRunner, settings: Settings) -> None:
+async def _drain(app: App, server: web.Server, stops: asyncio.Queue[int]) -> None:
+    app.draining = True
+    _notify_systemd("STOPPING=1")
+    log("info", "draining", requests=app.capacity.requests)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(app.settings.drain_timeout):
+            while _busy(app, server) and stops.empty():
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    log("info", "stopped", requests_cut=app.capacity.requests)
+
+
+async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None) -> None:
+    context = tls.listening if tls else None
+    site = web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG, ssl_context=context)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+        await site.start()
     except OSError as error:
         where = f"{settings.host}:{settings.port}"
         raise BadSetting(f"--host and --port: cannot listen on {where}: {error.strerror}") from None
@@ -79,19 +92,12 @@ async def _listen(runner: web.ServerRunner, settings: Settings) -> None:
         upstream=settings.upstream,
         cap=settings.cap,
         key_required=settings.requires_key,
+        tls=tls is not None,
         version=__version__,
     )
     warn_of_open_doors(settings)
     # Listening, not /readyz: a model may load for longer than any start timeout.
     _notify_systemd("READY=1")
-
-
-def warn_of_open_doors(settings: Settings) -> None:
-    if settings.shadow:
-        log("warning", "shadow", note="the promises are off: what would be refused is forwarded")
-    for path in filter(counted_somewhere, settings.pass_):
-        note = "--pass opens a route that can be counted, so the server may cut its input unseen"
-        log("warning", "counted_route_passed", path=path, note=note)
 
 
 def _busy(app: App, server: web.Server) -> bool:

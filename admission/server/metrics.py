@@ -1,6 +1,6 @@
 """Prometheus metrics. Every label takes its values from a fixed set, never from a request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from prometheus_client import (
@@ -11,12 +11,21 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from admission.backends.kinds import COUNTED_APIS
+from admission.logs import dropped_lines
 
 _TOKEN_BUCKETS = (64, 256, 1024, 4096, 8192, 16384, 32000, 65536, 131072)
 _COUNT_BUCKETS = (0.0005, 0.002, 0.01, 0.05, 0.1, 0.25, 1, 5)
 _UPSTREAM_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300)
+
+
+class _DroppedLines(Collector):
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        text = "Log lines lost because standard error was not being read."
+        yield CounterMetricFamily("admission_log_lines_dropped", text, value=dropped_lines())
 
 
 class Metrics:
@@ -24,9 +33,13 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_DroppedLines())
 
         self.requests = self._counter(
             "requests", "Requests, by what became of them.", "route", "verdict", "code"
+        )
+        self.client_requests = self._counter(
+            "client_requests", "Requests from each named client.", "client", "verdict"
         )
         self.output_limits = self._counter(
             "output_limits", "Output limits that the proxy set.", "route", "action"

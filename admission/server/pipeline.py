@@ -13,6 +13,7 @@ from admission.gate import Gate, Request
 from admission.model import Admit, Refuse, Verdict
 from admission.server.audit import Auditor
 from admission.server.auth import KEY_HEADERS
+from admission.server.bookkeeper import Bookkeeper
 from admission.server.capacity import Reservation
 from admission.server.exchange import Exchange
 from admission.server.headers import writable
@@ -28,6 +29,7 @@ class Pipeline:
         self._gate = gate
         self._auditor = Auditor(gate, metrics)
         self._relay = Relay(gate.site.client)
+        self.bookkeeper: Bookkeeper | None = None
 
     async def run(
         self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
@@ -43,6 +45,11 @@ class Pipeline:
             body, exchange.written = verdict.body, verdict.output
         if isinstance(route.origin, Refusal):
             raise route.origin
+        if self.bookkeeper and exchange.for_ledger:
+            # A request to a counted route that has no prompt only loads or unloads a model.
+            exchange.for_ledger = bool(exchange.objection or verdict.count or not route.api.read)
+            if exchange.for_ledger:
+                self.bookkeeper.before_forwarding(exchange)
         held = isinstance(verdict, Admit) and verdict.may_cut
         exchange.sent_at = time.perf_counter()
         try:
@@ -78,8 +85,15 @@ class Pipeline:
         shown = {name: writable(headers[name]) for name in names if name in headers}
         if (host := self._host_to_keep(exchange, route)) is not None:
             shown["Host"] = host
-        content_type = headers.get("Content-Type", "")
-        return Request(body, content_type, shown, brings_key, hold=reservation.hold_derived)
+        return Request(
+            body,
+            headers.get("Content-Type", ""),
+            shown,
+            brings_key,
+            exchange.sender.cap,
+            reservation.hold_derived,
+            fingerprints=exchange.fingerprints if exchange.for_ledger else None,
+        )
 
     async def fetch(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
         """Pass on a page of the model server's, whatever path the client asked for."""
@@ -151,7 +165,7 @@ class Pipeline:
         except Refusal as refusal:
             if not shadow:
                 raise
-            exchange.verdict = Refuse(refusal.detached(), admit.count, admit.fingerprints)
+            exchange.verdict = Refuse(refusal.detached(), admit.count)
         else:
             if route.api.annotate and not shadow:
                 payload = route.api.annotate(payload, count)

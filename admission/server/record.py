@@ -23,42 +23,54 @@ class Recorder:
         self._ended.append((exchange, time.perf_counter()))
 
     def _flush(self) -> None:
-        ended, self._ended = self._ended, []
+        ended, self._ended, lines = self._ended, [], []
         for exchange, at in ended:
-            self._measure(exchange, at)
-        logs.write([_log_line(exchange, at) for exchange, at in ended])
+            outcome, refusal = exchange.outcome()
+            self._measure(exchange, at, outcome, refusal)
+            failure = refusal.message if refusal and not refusal.blames_client else None
+            level: logs.Level = "warning" if failure else "info"
+            if logs.is_logged(level):
+                lines.append(
+                    logs.line(level, "request", _fields(exchange, at, outcome, refusal, failure))
+                )
+        logs.write(lines)
 
-    def _measure(self, exchange: Exchange, ended_at: float) -> None:
+    def _measure(
+        self, exchange: Exchange, ended_at: float, outcome: str, refusal: Refusal | None
+    ) -> None:
         metrics, route, verdict = self._metrics, exchange.api.name, exchange.verdict
-        outcome, refusal = _outcome(exchange)
+        counted = verdict is not None and bool(verdict.count)
         metrics.requests(route, outcome, refusal.code.value if refusal else "none").inc()
-        if verdict and verdict.count and outcome != "checked":
-            metrics.prompt_tokens(route).observe(verdict.count.longest)
+        if exchange.sender.name is not None:
+            metrics.client_requests(exchange.sender.name, outcome).inc()
+        if counted and outcome != "checked":
+            metrics.prompt_tokens(route).observe(exchange.count.longest)
             if isinstance(verdict, Admit) and verdict.output:
                 metrics.output_limits(route, verdict.output.action).inc()
         if exchange.count_seconds is not None:
             metrics.count_seconds(route).observe(exchange.count_seconds)
         if exchange.sent_at is not None:
             metrics.upstream_seconds(route).observe(ended_at - exchange.sent_at)
-            if not exchange.count and exchange.request.method == "POST":
+            if not counted and exchange.request.method == "POST":
                 metrics.uncounted_posts(route).inc()
 
 
-def _log_line(exchange: Exchange, ended_at: float) -> str:
+def _fields(
+    exchange: Exchange, ended_at: float, outcome: str, refusal: Refusal | None, failure: str | None
+) -> dict[str, object]:
     verdict, count = exchange.verdict, exchange.count or None
     output = verdict.output if isinstance(verdict, Admit) else None
-    outcome, refusal = _outcome(exchange)
-    failure = refusal.message if refusal and not refusal.blames_client else None
-    fields = {
+    return {
         "id": exchange.id,
+        "client": exchange.sender.name,
         "method": exchange.request.method,
         "route": exchange.api.name,
         "status": exchange.status,
         "verdict": outcome,
         "code": refusal and refusal.code.value,
-        "prompt_tokens": count and count.longest,
-        "total_tokens": count and count.total,
-        "exact": False if count and not count.exact else None,
+        "prompt_tokens": None if count is None else count.longest,
+        "total_tokens": None if count is None else count.total,
+        "exact": None if count is None or count.exact else False,
         "billed_tokens": exchange.billed,
         "max_tokens": output and output.tokens,
         "limit": refusal and refusal.limit,
@@ -66,16 +78,3 @@ def _log_line(exchange: Exchange, ended_at: float) -> str:
         "reason": failure,
         "ms": round((ended_at - exchange.started) * 1000, 1),
     }
-    return logs.line("warning" if failure else "info", "request", fields)
-
-
-def _outcome(exchange: Exchange) -> tuple[str, Refusal | None]:
-    if exchange.refusal:
-        return "refused" if exchange.refusal.blames_client else "failed", exchange.refusal
-    if exchange.sent_at is None:
-        if exchange.client_left:
-            return "abandoned", None
-        return ("checked", exchange.objection) if exchange.verdict else ("answered", None)
-    if exchange.objection:
-        return "shadowed", exchange.objection
-    return "admitted" if exchange.count else "forwarded", None

@@ -4,12 +4,15 @@ import gzip
 import json
 import os
 import pty
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from admission.commands.requestfile import read_item
+from admission.commands.shapes import path_of
 from admission.compression import zstd
+from admission.testing.simulator import MODEL
 from tests.support.inprocess import run
 from tests.support.proxy import COMMAND, clean_env
 from tests.support.requests import (
@@ -109,10 +112,12 @@ def test_an_openai_batch_file_gives_the_recorded_counts(check):
         ({"input": "x", "instructions": "y"}, "/v1/responses"),
         ({"input": [{"role": "user"}]}, "/v1/responses"),
         ({"input": ["x"]}, "/v1/embeddings"),
+        ({"query": "x", "documents": []}, "/rerank"),
+        ({"prompt": "x", "state": "Ohio"}, COMPLETIONS),
     ],
 )
 def test_the_api_is_known_by_its_shape(body, path):
-    assert read_item(json.dumps(body).encode(), None).path == path
+    assert path_of(body) == path
 
 
 def test_the_route_flag_settles_an_ambiguous_shape(check):
@@ -154,12 +159,15 @@ def test_a_line_over_the_size_limit_is_skipped_whole(check):
     ("content", "flags", "named"),
     [
         (b"\n", (), "holds no request"),
-        (json.dumps([chat()], indent=1).encode(), (), "one JSON object on each line"),
+        (jsonl(chat()), ("--offline",), "needs --tokenizer"),
+        (jsonl(chat()), ("--template", "{a"), "--template: "),
+        (jsonl(chat()), ("--template", "no field"), "names no field"),
+        (json.dumps([chat()], indent=1).encode()[:-3], (), "one JSON object on each line"),
         (json.dumps(chat()).encode("utf-16"), (), "not UTF-8"),
         (gzip.compress(jsonl(chat()), mtime=0), (), "ends in .gz"),
         (jsonl(chat()), ("--route", "/generative_scoring"), "not a counted route"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_an_unusable_file_exits_2(check, content, flags, named):
     done = check(content, *flags)
@@ -185,3 +193,71 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_verdicts(vllm, tmp_path)
     assert b"2 lines, 0 refused" in os.read(screen, 1 << 16)
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_long_record_gets_its_true_size_and_the_summary_says_what_cap_would_do(check):
+    sizes = [*range(1, 99), 60_000, 140_000]
+    done = check(jsonl(*(completion(words(size)) for size in sizes)))
+    assert "line 99: context_length_exceeded: 59900 over: it has 60000 tokens" in done.stdout
+    # That one is over /tokenize's own limit, so it is counted in pieces.
+    assert "139900 over: it is put at 140000 tokens" in done.stdout
+    assert "p50 50, p90 90, p99 60000, max 140000." in done.stdout
+    assert "The smallest cap that admits everything is 140000" in done.stdout
+
+
+def test_a_large_field_that_is_ignored_is_named(check):
+    rows = jsonl({"prompt": "Sum it up.", "passage": words(900), "label": "b"})
+    lines = check(rows).stdout.splitlines()
+    assert lines[-2].startswith("The field `passage` was ignored in 1 of the rows")
+    assert lines[-1] == "1 of 1 fit, but not all of each row was read; 0 would be refused."
+    done = check(rows, "--json")
+    assert (verdicts(done)[0]["ignored"], "`passage`" in done.stderr) == (["passage"], True)
+    done = check(rows, "--template", "{prompt} {passage}")
+    assert (done.returncode, "ignored" in done.stdout) == (1, False)
+
+
+def test_the_model_is_the_flags_or_the_rows_or_the_servers(check, vllm):
+    rows = jsonl(chat(model="gpt-x"), {"prompt": "Hi"})
+    assert [one["admit"] for one in verdicts(check(rows, "--json"))] == [False, True]
+    assert {"model": "smol", "prompt": "Hi", "add_special_tokens": True} in [
+        seen.json for seen in vllm.received("/tokenize")
+    ]
+    assert check(rows, "--model", "smol").returncode == 0
+
+
+def test_offline_counts_every_api_and_asks_no_server(check, start, vllm):
+    shim = start.shim(vllm)
+    billed = shim.post("/v1/systemone", decision(questions=3)).json["usage"]["input_tokens"]
+    rows = [{"url": case["path"], "body": case["body"]} for case in RECORDED]
+    rows += [{"url": "/api/chat", "body": chat()}, {"query": "a", "documents": ["a a"]}]
+    rows += [decision(questions=3), decision(words(301))]
+    vllm.seen.clear()
+    flags = ("--offline", "--tokenizer", MODEL, "--json", "--cap", 1000, *shim.flags[2:])
+    *found, cut = verdicts(check(jsonl(*rows), *flags))
+    expected = [*(case["prompt_tokens"] for case in RECORDED), 31, 3, billed]
+    assert [(one["total_tokens"], one["exact"]) for one in found] == [(n, False) for n in expected]
+    assert (cut["limit"], vllm.seen) == (300, [])
+
+
+@pytest.fixture
+def command(vllm, tmp_path):
+    (tmp_path / "requests.jsonl").write_bytes(jsonl(*[completion([1] * 200)] * 2000))
+    return [*COMMAND, "check", tmp_path / "requests.jsonl", "--upstream", vllm.url, "--json"]
+
+
+def test_a_full_disk_ends_it_with_one_line(command):
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=clean_env())
+    assert (done.returncode, done.stderr.count(b"\n"), b"No space" in done.stderr) == (2, 1, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed pipe"])
+def test_ctrl_c_and_a_closed_pipe_end_it_in_silence(command, number):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=clean_env(), **pipes) as process:
+        process.stdout.readline()
+        if number == signal.SIGINT:
+            process.send_signal(number)
+            process.stdout.read()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 128 + number)

@@ -133,6 +133,12 @@ def test_a_bad_setting_stops_the_start_with_one_line(flags, env, named):
         (b"totalcap = 1", "did you mean 'total-cap'"),
         (b"cap = true", "expected a number"),
         (b"cap = ", "line 1"),
+        (b"cap = 'all'", "or auto"),
+        (b"[clients.a]\ncap = 1", "a.key: Field required"),
+        (b"[clients.a]\nkey = 'k'\ncaps = 1", "a.caps"),
+        (b"[clients.a]\nkey = 'k'\n[clients.b]\nkey = 'k'", "a key of its own"),
+        (b"ssl-certfile = 'absent.pem'", "--ssl-certfile"),
+        (b"ledger = '/no/such/folder/run.jsonl'", "--ledger: cannot open"),
         ("cap = 1".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -54,8 +54,8 @@ def rendered_length(server, path, body):
 
 def test_every_local_feature_agrees_with_vllm(proxies):
     local = proxies[1].get("/admission/limits").json["counting"]["local"]
-    # vLLM merges system turns, as the proxy does, unless it is given --chat-template.
-    assert set(local["used_for"]) == set(Feature) - {Feature.OTHER}
+    # Under this template vLLM leaves a Messages system turn in place, and the proxy merges it.
+    assert set(local["used_for"]) == set(Feature) - {Feature.OTHER, Feature.MESSAGES_SYSTEM_TURNS}
 
 
 @pytest.mark.parametrize(

@@ -114,8 +114,15 @@ async def test_shadow_judges_and_measures_but_changes_nothing(serve, start, vllm
     assert vllm.received(CHAT)[0].json == chat()
     vllm.answer("/score", {})
     assert (await proxy.post("/score", {})).status == 200
+    assert reply.headers["X-Admission-Shadow-Code"] is None
     for code in "context_length_exceeded", "route_not_guarded":
         assert await proxy.metric("admission_requests_total", verdict="shadowed", code=code) == 1
+
+
+async def test_a_reply_that_shadow_would_have_refused_says_so(serve, vllm):
+    reply = await (await serve(vllm, "--shadow", "--cap", 5)).post(CHAT, chat())
+    assert reply.outcome == (200, None)
+    assert reply.headers["X-Admission-Shadow-Code"] == "context_length_exceeded"
 
 
 async def test_shadow_forwards_what_it_cannot_count(serve, vllm):

@@ -3,7 +3,9 @@
 import asyncio
 import gzip
 import http.client
+import socket
 import sys
+import time
 
 import aiohttp
 import pytest
@@ -251,6 +253,20 @@ def test_a_client_that_stops_reading_is_dropped(start, vllm):
     with proxy.socket() as sock:
         sock.sendall(raw_post())
         assert eventually(lambda: proxy.events("request"))[0]["client_left"]
+
+
+def test_a_client_that_reads_slowly_but_steadily_is_not_dropped(start, vllm):
+    proxy = start.proxy(vllm, command=IMPATIENT)
+    vllm.answer(COMPLETIONS, b"x" * 20_000_000)
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        sock.connect(("127.0.0.1", proxy.port))
+        sock.sendall(raw_post())
+        reply, taken = read_reply(sock), 0
+        for _ in range(100):  # several times the patience, and too little for any write to return
+            taken += len(reply.read1(4096))
+            time.sleep(0.02)
+        assert taken + len(reply.read()) == 20_000_000
 
 
 def test_a_thousand_streams_run_at_once_and_counting_still_works(start, vllm):

@@ -7,6 +7,7 @@ import inspect
 import io
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from unittest import mock
 from admission import cli
 from admission.gate import open_gate
 from admission.server.app import App
-from admission.server.lifecycle import SERVER_OPTIONS, warn_of_open_doors
+from admission.server.lifecycle import SERVER_OPTIONS
+from admission.server.reload import warn_of_open_doors
 from tests.support.proxy import PATIENCE, Endpoint, clean_env
 
 # Where the proxy that is running in this task keeps its log.
-log_lines = contextvars.ContextVar("log_lines", default=None)
+log_lines = contextvars.ContextVar("log_lines")
 
 
 async def soon(condition, patience=PATIENCE):
@@ -49,6 +51,7 @@ def run(*arguments, env=None, stdin=b""):
     with (
         environment(env),
         mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+        mock.patch.object(signal, "signal"),  # the handlers are the test runner's
         contextlib.redirect_stdout(io.StringIO()) as stdout,
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):

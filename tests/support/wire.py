@@ -16,7 +16,7 @@ IMPATIENT = [
     sys.executable,
     "-c",
     "import admission.server.body as body, admission.cli as cli;"
-    "body.CLIENT_PATIENCE_SECONDS = 0.3; cli.main()",
+    "body.CLIENT_PATIENCE_SECONDS = 0.6; cli.main()",
 ]
 
 
@@ -49,6 +49,7 @@ class Generation:
 
     def __init__(self, vllm, *, stream=True):
         self.started, self.proceed, self.abandoned = (threading.Event() for _ in range(3))
+        self.last = b"data: last\n\n"
         self._stream = stream
         vllm.instead[COMPLETIONS] = self._handle
 
@@ -65,5 +66,5 @@ class Generation:
             self.abandoned.set()
             raise
         await response.prepare(request)
-        await response.write(b"data: last\n\n")
+        await response.write(self.last)
         return response

@@ -67,8 +67,13 @@ def _envelope(refusal: Refusal, status: int, count: Count | None) -> JsonObject:
         f"admission: {count.longest} max-prompt / {count.total} total tokens "
         f"against the {refusal.limit}-token seat limit; refused, not trimmed"
     )
-    # The shim measures in its own way, so these numbers alone may seem to fit.
-    if refusal.excess and count.longest <= (refusal.limit or 0) and refusal.param != "questions":
+    # The shim measures in its own way, so these numbers alone may mislead.
+    apparent = count.longest - (refusal.limit or 0)
+    if (
+        refusal.excess
+        and refusal.param != "questions"
+        and not 0 < apparent <= refusal.excess.tokens
+    ):
         line += f" ({refusal.excess.detail})"
     return {
         "error": line,

@@ -1,0 +1,128 @@
+"""Enter each request that may run a prompt in the ledger, before it is forwarded and after."""
+
+import itertools
+import secrets
+from pathlib import Path
+
+from admission.errors import BadSetting, not_ready
+from admission.gate import Gate
+from admission.ledger.format import VERSION, Line, RequestLine, ResultLine
+from admission.ledger.writer import Writer
+from admission.logs import log, timestamp
+from admission.server.exchange import Exchange
+from admission.status import describe
+
+# Stands for the server and the rules that the file's latest `run` line describes, when it has none.
+_NOTHING = None, None
+
+
+def open_ledger(path: Path) -> Writer:
+    try:
+        return Writer(path)
+    except OSError as error:
+        raise BadSetting(f"--ledger: cannot open {path}: {error.strerror}") from None
+
+
+class Bookkeeper:
+    def __init__(self, gate: Gate, writer: Writer) -> None:
+        self._gate = gate
+        # Tells this process's requests from those of any other in the same file.
+        self._run = secrets.token_hex(6)
+        self._numbers = itertools.count(1)
+        self._fault = ""
+        self._writer = writer
+        self._described: tuple[object, object] = _NOTHING
+        self._append()
+
+    def reopen(self, writer: Writer | None = None) -> None:
+        self._writer.close()
+        self._writer, self._described = writer or self._writer, _NOTHING
+        self._append()
+
+    def problem(self) -> str:
+        """Why the ledger cannot be written, if it still cannot."""
+        if self._fault:
+            self._append()
+        return self._fault
+
+    def before_forwarding(self, exchange: Exchange) -> None:
+        verdict = (
+            "shadowed" if exchange.objection else "admitted" if exchange.count else "forwarded"
+        )
+        self._enter(exchange, verdict)
+        if self._fault:
+            exchange.entry = None
+            raise not_ready(self._fault)
+
+    def after_ending(self, exchange: Exchange) -> None:
+        verdict, refusal = exchange.outcome()
+        if exchange.entry is None:
+            self._enter(exchange, verdict)
+            return
+        billed = exchange.billed
+        line: ResultLine = {
+            "version": VERSION,
+            "type": "result",
+            "run": self._run,
+            "n": exchange.entry,
+            "verdict": verdict,
+            "status": exchange.status,
+            "answered": exchange.answered and not exchange.refusal,
+            "billed": billed,
+            "mismatch": billed is not None and not exchange.count.agrees_with(billed),
+            "hit_output_limit": exchange.hit_output_limit,
+        }
+        if refusal:
+            line["code"] = refusal.code.value
+        self._append(line)
+
+    def _enter(self, exchange: Exchange, verdict: str) -> None:
+        count, exchange.entry = exchange.count, next(self._numbers)
+        line: RequestLine = {
+            "version": VERSION,
+            "type": "request",
+            "run": self._run,
+            "n": exchange.entry,
+            "time": timestamp(),
+            "id": exchange.id,
+            "client": exchange.sender.name,
+            "route": exchange.api.name,
+            "verdict": verdict,
+            "prompts": exchange.fingerprints,
+            "tokens": count.prompts,
+            "total": count.total if count else None,
+            "exact": count.exact if count else None,
+        }
+        if refusal := exchange.refusal or exchange.objection:
+            line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
+        self._append(line)
+
+    def _append(self, line: Line | None = None) -> None:
+        in_force = self._gate.watch.state.backend, self._gate.rules
+        try:
+            if in_force != self._described:
+                self._writer.append(self._run_line())
+                self._described = in_force
+            if line:
+                self._writer.append(line)
+            self._fault = ""
+        except OSError as error:
+            fault = f"the ledger cannot be written: {error.strerror} (--ledger)"
+            if fault != self._fault:
+                log("error", "ledger_failed", reason=fault)
+            # What follows a torn line must open a run.
+            self._described, self._fault = _NOTHING, fault
+
+    def _run_line(self) -> Line:
+        status = describe(self._gate)
+        return {
+            "version": VERSION,
+            "type": "run",
+            "run": self._run,
+            "time": timestamp(),
+            "proxy": status["version"],
+            "server": status["server"],
+            "models": status["models"],
+            "limits": {name: limit["value"] for name, limit in status["limits"].items()},
+            "shadow": status["shadow"],
+        }

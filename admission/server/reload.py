@@ -1,0 +1,39 @@
+"""What SIGHUP does: reopen the ledger, and put the config file and the certificate in force."""
+
+from collections.abc import Callable
+
+from admission.backends.routes import counted_somewhere
+from admission.config.settings import Settings, flag_of
+from admission.errors import BadSetting
+from admission.logs import log
+from admission.server.app import App
+from admission.server.tls import Tls, load_certificate
+
+
+def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:
+    """Requests in progress go on. A bad file leaves the old settings in force."""
+    old = app.settings
+    try:
+        new, waiting = load().live_part_over(old)
+        certificate = load_certificate(new)
+        app.configure(new)
+    except BadSetting as error:
+        app.reopen_ledger()
+        log("error", "reload_failed", reason=str(error), note="the old settings stay in force")
+        return
+    if tls and certificate:
+        tls.current = certificate
+    if waiting:
+        note = "these keep their old values until a restart"
+        log("warning", "restart_needed", settings=list(map(flag_of, waiting)), note=note)
+    changed = [name for name, value in new if value != getattr(old, name)]
+    log("info", "reloaded", changed=list(map(flag_of, changed)))
+    warn_of_open_doors(new)
+
+
+def warn_of_open_doors(settings: Settings) -> None:
+    if settings.shadow:
+        log("warning", "shadow", note="the promises are off: what would be refused is forwarded")
+    for path in filter(counted_somewhere, settings.pass_):
+        note = "--pass opens a route that can be counted, so the server may cut its input unseen"
+        log("warning", "counted_route_passed", path=path, note=note)

@@ -1,0 +1,151 @@
+"""Named clients, TLS, the log's level, and what SIGHUP changes."""
+
+import http.client
+import signal
+import ssl
+import subprocess
+import sys
+
+import pytest
+import trustme
+
+from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port
+from tests.support.requests import CHAT, COMPLETIONS, chat, completion
+from tests.support.wire import IDS, Generation, raw_post, read_reply
+
+CLIENTS = """
+api-key = ["old", "new"]
+cap = 50
+[clients.batch]
+key = "k1"
+cap = 10
+[clients."agent \\"7\\""]
+key = "k2"
+cap = "auto"
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "proxy.toml").write_text("cap = 1")
+    return tmp_path / "proxy.toml"
+
+
+def hang_up(proxy, event):
+    before = len(proxy.events(event))
+    proxy.process.send_signal(signal.SIGHUP)
+    return eventually(lambda: proxy.events(event)[before:])[0]
+
+
+async def test_each_named_client_has_its_key_its_cap_and_its_name(serve, vllm, config):
+    async def status(key, size):
+        return (await proxy.post(COMPLETIONS, completion([1] * size), {"X-Api-Key": key})).status
+
+    config.write_text(CLIENTS)
+    proxy = await serve(vllm, "--config", config)
+    assert [await status(key, 11) for key in ("k1", "k2", "old", "new", "")] == [
+        422,
+        200,
+        200,
+        200,
+        401,
+    ]
+    assert [await status(key, 51) for key in ("k2", "new")] == [200, 422]
+    assert [line.get("client") for line in proxy.events("request")][:3] == [
+        "batch",
+        'agent "7"',
+        None,
+    ]
+    requests = "admission_client_requests_total"
+    assert await proxy.metric(requests, client="batch", verdict="refused") == 1
+    assert await proxy.metric(requests, client='agent "7"', verdict="admitted") == 2
+    assert all("k2" not in seen.headers.values() for seen in vllm.seen)
+
+
+async def test_one_named_client_makes_a_key_required_and_the_flag_repeats(serve, vllm, config):
+    config.write_text("[clients.one]\nkey = 'k'")
+    assert (await (await serve(vllm, "--config", config)).post(CHAT, chat())).status == 401
+    proxy = await serve(vllm, "--api-key", "a,b", "--api-key", "c")
+    replies = [await proxy.post(CHAT, chat(), {"X-Api-Key": key}) for key in ("a,b", "c", "a")]
+    assert [reply.status for reply in replies] == [200, 200, 401]
+
+
+async def test_the_log_level_keeps_only_what_is_as_grave(serve, vllm):
+    proxy = await serve(vllm, "--log-level", "WARNING")
+    await proxy.post(CHAT, chat())
+    vllm.answer("/tokenize", {}, 500)
+    await proxy.post(CHAT, chat())
+    await proxy.get("/healthz")
+    assert [line["verdict"] for line in proxy.events("request")] == ["failed"]
+
+
+def test_sighup_reloads_the_file_and_drops_no_request(start, vllm, config):
+    config.write_text("cap = 20")
+    proxy, generation = start.proxy(vllm, "--config", config), Generation(vllm)
+    with proxy.socket() as sock:
+        sock.sendall(raw_post())
+        eventually(generation.started.is_set)
+        assert proxy.post(CHAT, chat()).status == 422
+
+        config.write_text("cap = 40\nupstream-timeout = 99\nhost = 'localhost'")
+        assert hang_up(proxy, "reloaded")["changed"] == ["--upstream-timeout", "--cap"]
+        assert proxy.events("restart_needed")[0]["settings"] == ["--host"]
+        assert proxy.post(CHAT, chat()).status == 200
+
+        for bad in "cap = 5\nshadow = 'perhaps'", "cap = 5\nwarmup-prompt-lens = [1, 2]":
+            config.write_text(bad)
+            assert str(config) in hang_up(proxy, "reload_failed")["reason"]
+            assert proxy.post(CHAT, chat()).status == 200
+        generation.proceed.set()
+        assert read_reply(sock).read().endswith(b"data: last\n\n")
+
+
+def test_tls_is_served_and_its_certificate_reloaded(start, vllm, tmp_path):
+    def issue():
+        authority = trustme.CA()
+        issued = authority.issue_cert("127.0.0.1")
+        issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+        issued.private_key_pem.write_to_path(tmp_path / "key.pem")
+        authority.configure_trust(trusting := ssl.create_default_context())
+        return trusting
+
+    def status(trusting):
+        proxy.connect = lambda: http.client.HTTPSConnection(
+            "127.0.0.1", proxy.port, context=trusting
+        )
+        return proxy.wait_ready().post(CHAT, chat(stream=True)).status
+
+    files = ("--ssl-certfile", tmp_path / "cert.pem", "--ssl-keyfile", tmp_path / "key.pem")
+    first, proxy = issue(), start.proxy(vllm, *files, ready=False)
+    assert status(first) == 200
+    second = issue()
+    hang_up(proxy, "reloaded")
+    assert status(second) == 200
+    with pytest.raises(ssl.SSLCertVerificationError):
+        status(first)
+    (tmp_path / "key.pem").write_text("half written")
+    hang_up(proxy, "reload_failed")
+    assert status(second) == 200
+
+
+def test_a_log_that_nobody_reads_costs_lines_and_no_request(vllm):
+    def is_ready():
+        try:
+            return proxy.get("/readyz").status == 200
+        except ConnectionError:
+            return False
+
+    proxy = Endpoint(f"http://127.0.0.1:{free_port()}")
+    smaller = "import admission.logs as logs, admission.cli as cli; logs._MOST_LINES_WAITING = 9"
+    command = [sys.executable, "-c", f"{smaller}; cli.main()", "--port", str(proxy.port)]
+    with subprocess.Popen(
+        [*command, "--upstream", vllm.url], stderr=subprocess.PIPE, pipesize=4096, env=clean_env()
+    ) as process:
+        try:
+            eventually(is_ready)
+            assert {proxy.post(COMPLETIONS, IDS).status for _ in range(60)} == {200}
+            assert proxy.metric("admission_log_lines_dropped_total") > 20
+            process.terminate()
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()

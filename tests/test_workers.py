@@ -1,0 +1,76 @@
+"""Work off the event loop, and the memory that waiting requests hold."""
+
+import asyncio
+import json
+import threading
+import tracemalloc
+import weakref
+
+from admission import workers
+from tests.support.inprocess import soon
+from tests.support.requests import CHAT, chat
+
+LARGE, SMALL = 2_000_000, 20_000
+
+
+class Work:
+    """Goes on in steps until it is told to stop, or is given up."""
+
+    def __init__(self):
+        self.started, self.stop, self.ended = (threading.Event() for _ in range(3))
+
+    def __call__(self):
+        self.started.set()
+        try:
+            while not self.stop.wait(0.005):
+                workers.checkpoint()
+        finally:
+            self.ended.set()
+
+
+async def test_small_work_does_not_wait_behind_large():
+    large = [Work() for _ in range(40)]
+    running = asyncio.gather(*(workers.run(LARGE, one) for one in large))
+    await soon(large[0].started.is_set)
+    assert await workers.run(SMALL, lambda: "done") == "done"
+    assert sum(one.started.is_set() for one in large) == 1
+    for one in large:
+        one.stop.set()
+    await running
+
+
+async def test_work_that_is_given_up_stops_and_what_waited_is_let_go_of():
+    first, second = Work(), Work()
+    tasks = [asyncio.create_task(workers.run(LARGE, one)) for one in (first, second)]
+    await soon(first.started.is_set)
+    waiting, started = weakref.ref(second), second.started
+    del second
+    tasks.pop().cancel()
+    await soon(lambda: waiting() is None)
+    tasks.pop().cancel()
+    await soon(first.ended.is_set)
+    assert not started.is_set()
+
+
+async def test_a_waiting_request_is_charged_what_it_holds_and_holds_no_parsed_form(serve, vllm):
+    proxy, body = await serve(vllm), json.dumps(chat("🙂" + " word" * 180_000)).encode()
+    proceed, tokenize = threading.Event(), vllm.json_route(vllm.tokenize)
+
+    async def slowly(request):
+        await soon(proceed.is_set)
+        return await tokenize(request)
+
+    vllm.seen.clear()
+    vllm.instead["/tokenize"] = slowly
+    tracemalloc.start()
+    try:
+        sending = asyncio.create_task(proxy.post(CHAT, body))
+        await soon(lambda: vllm.received("/tokenize"))
+        held, charged = tracemalloc.get_traced_memory()[0], proxy.app.capacity.bytes
+    finally:
+        tracemalloc.stop()
+        proceed.set()
+    assert (await sending).status == 422
+    # As a str, the text alone would take four times the body.
+    assert 2 * len(body) < charged < held < 4 * len(body)
+    assert proxy.app.capacity.bytes == 0
