@@ -19,7 +19,7 @@ lint: .venv/dev
 
 # Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
 test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
-	$(PYTEST) tests/real/test_render.py tests/real/test_frameworks.py
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py
 
 # Against the kserve package, which brings an older vLLM. 9 GB.
 test-kserve: .venv/dev .venv-kserve/ready
@@ -35,8 +35,8 @@ test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
 test-deploy: .venv/dev .venv-tools/ready
 	$(PYTEST) tests/tools
 
-# Needs nginx and wrk on PATH.
-bench: .venv/dev .venv-vllm/ready
+# Needs nginx, wrk and micromamba on PATH.
+bench: .venv/dev .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llama.cpp-9222
 	$(BIN)/python -m bench.speed
 
 soak: .venv/dev

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -14,10 +15,11 @@ import psutil
 
 from admission.testing.simulator import MODEL
 from bench.latency import chat, post, questions
-from bench.processes import SHIM, Server, proxy
+from bench.processes import ROOT, SHIM, Server, proxy
 from bench.text import Writer
 
 Row = tuple[str, str]
+_LEDGER_REQUESTS = 1_000_000
 
 
 def at_rest(upstream: Server) -> Iterator[Row]:
@@ -69,20 +71,38 @@ def stall(server: Server, writer: Writer) -> Iterator[Row]:
 
 
 def long_file(vllm: Server, writer: Writer) -> Iterator[Row]:
-    for lines in 1_000, 100_000, 300_000:
+    for lines in 1_000, 100_000:
         with tempfile.NamedTemporaryFile() as file:
             file.writelines(chat(writer.words(150)) + b"\n" for _ in range(lines))
             file.flush()
             flags = ["--upstream", vllm.url, "--tokenizer", MODEL, "--json"]
-            started = time.perf_counter()
-            command = [sys.executable, "-m", "admission", "check", file.name, *flags]
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as check:
-                peak = 0
-                while check.poll() is None:
-                    with suppress(psutil.Error):
-                        peak = max(peak, psutil.Process(check.pid).memory_info().rss)
-                    time.sleep(0.05)
-            if check.returncode:
-                raise RuntimeError(f"check exited {check.returncode}")
-        used = f"{time.perf_counter() - started:.0f} s, {peak / 1e6:.0f} MB at the peak"
+            used = _cost("check", file.name, *flags)
         yield f"`check --tokenizer` on {lines:,} chats of 1 kB", used
+
+
+def long_ledger() -> Iterator[Row]:
+    """The lines of one real request, repeated with other numbers and fingerprints."""
+    sample = (ROOT / "tests/data/ledger-v1.jsonl").read_bytes().splitlines()
+    _, run, request, result = map(json.loads, sample[:4])
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(json.dumps(run), file=file)
+        for number in range(_LEDGER_REQUESTS):
+            own = {"n": number, "prompts": [secrets.token_hex(16)], "tokens": [number % 9000 + 1]}
+            print(
+                json.dumps(request | own), json.dumps(result | {"n": number}), sep="\n", file=file
+            )
+        file.flush()
+        yield f"`report` on a ledger of {_LEDGER_REQUESTS:,} requests", _cost("report", file.name)
+
+
+def _cost(*arguments: str) -> str:
+    started, peak = time.perf_counter(), 0
+    command = [sys.executable, "-m", "admission", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+            time.sleep(0.05)
+    if process.returncode:
+        raise RuntimeError(f"{arguments[0]} exited {process.returncode}")
+    return f"{time.perf_counter() - started:.0f} s, {peak / 1e6:.0f} MB at the peak"

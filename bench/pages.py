@@ -23,3 +23,7 @@ def publish(page: str, text: str) -> None:
     path = ROOT / "docs" / page
     before, _, rest = path.read_text(encoding="utf-8").partition(_BEGIN)
     path.write_text(before + _BEGIN + text + rest[rest.index(_END) :], encoding="utf-8")
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else '**missed**'}"

@@ -33,6 +33,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [str(word).replace("{port}", str(self.port)) for word in command]
         self._ready = ready
+        self.log = subprocess.DEVNULL
         self._env = {
             name: value for name, value in os.environ.items() if not name.startswith("ADMIT_")
         }
@@ -59,8 +60,9 @@ class Server:
             self.kill()
 
     def start(self) -> None:
-        quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen(self._command, env=self._env, stdout=quiet, stderr=quiet)
+        self.process = subprocess.Popen(
+            self._command, env=self._env, stdout=subprocess.DEVNULL, stderr=self.log
+        )
 
     def kill(self) -> None:
         self.process.kill()
@@ -76,6 +78,13 @@ class Server:
     def peak_megabytes(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+    def processor_seconds(self) -> float:
+        used = psutil.Process(self.process.pid).cpu_times()
+        return used.user + used.system
+
+    def metric(self, name: str) -> float:
+        return float(self.get("/metrics").partition(f"\n{name} ")[2].split()[0])
 
     def open_files(self) -> int:
         return psutil.Process(self.process.pid).num_fds()

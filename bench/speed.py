@@ -7,21 +7,27 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from admission.testing.simulator import MODEL
-from bench import footprint, throughput
+from bench import first_token, footprint, heavy, streams, throughput
 from bench.latency import (
     Contender,
     added_to_chat,
     added_to_decision,
+    added_to_history,
     chat,
+    counted,
+    history,
     one_call_per_question,
     post,
     race,
 )
-from bench.pages import machine, publish, table
+from bench.pages import machine, publish, table, verdict
 from bench.processes import ROOT, SHIM, Server, proxy, python
 from bench.text import Writer
 
 _TOKENS = 30_000
+# With its 100 calls and their framing, the history comes to about 96,000.
+_HISTORY_TOKENS = 94_000
+_HISTORY_PATHS = ("/v1/chat/completions", "/v1/messages")
 _ROUNDS = 21
 _GROWTH_ROUNDS = 9
 # Room for ten times the usual record.
@@ -52,18 +58,24 @@ def main() -> None:
             "local chat": added_to_chat(chatting, instant),
         }
         ms = race({name: (one, _TOKENS) for name, one in contenders.items()}, writer, _ROUNDS)
+        ms |= _histories(chatting, instant, writer)
         growth = _growth({"`/tokenize`": remote, "`--tokenizer`": local}, shim, vllm, writer)
         rates = throughput.measure(vllm, writer)
+        chunks = streams.measure(instant)
+        loads = list(heavy.measure(vllm, instant, writer))
         costs = [
             *footprint.at_rest(shim),
             *footprint.hostile(shim, writer),
             *footprint.stall(chatting, writer),
             *footprint.long_file(vllm, writer),
+            *footprint.long_ledger(),
         ]
+    comparisons = [*_comparisons(ms, rates, chunks), *first_token.measure(writer)]
     sections = [
         f"Measured on {machine()}, with vLLM 0.35 and SmolLM2's tokenizer.\n",
         "![Added latency and requests a second](performance.svg)\n",
-        table(["Work", "The proxy", "Against", "Ratio", "Target"], _comparisons(ms, rates)),
+        table(["Work", "The proxy", "Against", "Ratio", "Target"], comparisons),
+        table(["Heavy traffic", "Measured", "Target"], loads),
         table(["Ten times", "Counted by", "Added latency", "Peak memory"], growth),
         table(["Cost", "Measured"], costs),
     ]
@@ -87,7 +99,25 @@ def _real_vllm() -> Server:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
     }
-    return Server(*launch, "--host", "127.0.0.1", "--port", "{port}", ready="/health", env=env)
+    tools = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    return Server(
+        *launch, *tools, "--host", "127.0.0.1", "--port", "{port}", ready="/health", env=env
+    )
+
+
+def _histories(local: Server, instant: Server, writer: Writer) -> dict[str, float]:
+    with proxy(instant.url, "--cap", _MODEL_LEN) as remote:
+        contenders = {}
+        for path in _HISTORY_PATHS:
+            payload = history(writer.tokens(_HISTORY_TOKENS), path)
+            if counted(local, path, payload) != counted(remote, path, payload):
+                raise RuntimeError(f"the two counts of a history differ on {path}")
+            for how, server in ("local", local), ("remote", remote):
+                contenders[f"{how} {path}"] = (
+                    added_to_history(server, instant, path),
+                    _HISTORY_TOKENS,
+                )
+        return race(contenders, writer, _ROUNDS)
 
 
 def _growth(
@@ -116,20 +146,33 @@ def _growth(
     ]
 
 
-def _comparisons(ms: dict[str, float], rates: dict[str, float]) -> list[list[str]]:
+def _comparisons(
+    ms: dict[str, float], rates: dict[str, float], chunks: dict[str, float]
+) -> list[list[str]]:
     def less(work: str, ours: str, theirs: str, named: str, target: int) -> list[str]:
         ratio = ms[theirs] / ms[ours]
-        verdict = _verdict(f"{target}x less", ratio >= target)
+        reached = verdict(f"{target}x less", ratio >= target)
         return [
             work,
             f"{ms[ours]:.1f} ms",
             f"{named}: {ms[theirs]:.0f} ms",
             f"{ratio:.1f}x less",
-            verdict,
+            reached,
         ]
 
     serial = "one call per question"
     more, share = ms["remote 32"] / ms["remote"], rates["proxy"] / rates["relay"]
+    kept, per_chunk = rates["ledger"] / rates["proxy"], chunks["proxy"] / chunks["relay"]
+    histories = [
+        less(
+            f"A 96,000-token agent history on `{path}`, `--tokenizer`",
+            f"local {path}",
+            f"remote {path}",
+            "counted by vLLM",
+            25,
+        )
+        for path in _HISTORY_PATHS
+    ]
     return [
         less("30,000 tokens, 8 questions, `/tokenize`", "remote", "serial", serial, 5),
         [
@@ -137,7 +180,7 @@ def _comparisons(ms: dict[str, float], rates: dict[str, float]) -> list[list[str
             f"{ms['remote 32']:.1f} ms",
             "8 questions",
             f"{more:.2f}x",
-            _verdict("at most 2x", more <= 2),
+            verdict("at most 2x", more <= 2),
         ],
         less("30,000 tokens, 8 questions, `--tokenizer`", "local", "serial", serial, 100),
         less(
@@ -147,18 +190,29 @@ def _comparisons(ms: dict[str, float], rates: dict[str, float]) -> list[list[str
             "one `/tokenize` call",
             15,
         ),
+        *histories,
+        [
+            "Processor time for each streamed chunk",
+            f"{chunks['proxy']:.1f} µs",
+            f"bare aiohttp relay: {chunks['relay']:.1f} µs",
+            f"{per_chunk:.2f}x",
+            verdict("at most 1.15x", per_chunk <= 1.15),
+        ],
         [
             "1 kB chats, 32 connections, `--tokenizer`",
             f"{rates['proxy']:,.0f} a second",
             f"bare aiohttp relay: {rates['relay']:,.0f} (nginx: {rates['nginx']:,.0f})",
             f"{share:.2f}x",
-            _verdict("at least 0.5x", share >= 0.5),
+            verdict("at least 0.5x", share >= 0.5),
+        ],
+        [
+            "The same with `--ledger`",
+            f"{rates['ledger']:,.0f} a second",
+            "with no ledger",
+            f"{kept:.2f}x",
+            verdict("over 0.9x", kept > 0.9),
         ],
     ]
-
-
-def _verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
 
 
 def _draw(ms: dict[str, float], rates: dict[str, float]) -> None:

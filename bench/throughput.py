@@ -17,7 +17,7 @@ _ROUNDS = 15
 _SECONDS = 2
 # More than the proxy can take in one round, so it never sees one twice.
 _BODIES = 12_000
-# A bill of 0 is read and then passed over; any other fixed bill would be a mismatch.
+# A bill of 0 is read and then passed over, and any other fixed bill would be a mismatch.
 _REPLY = json.dumps(
     {"choices": [{"message": {"content": "x" * 200}}], "usage": {"prompt_tokens": 0}}
 )
@@ -52,7 +52,7 @@ end
 """
 
 
-def measure(vllm: Server, writer: Writer) -> dict[str, float]:
+def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, float]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         answer = f"location = /v1/chat/completions {{ return 200 '{_REPLY}'; }}"
@@ -61,11 +61,12 @@ def measure(vllm: Server, writer: Writer) -> dict[str, float]:
             "nginx": _nginx(folder, instant),
             "relay": python("-m", "bench.stubs", "relay", "{port}", instant.url),
             "proxy": proxy(instant.url, "--tokenizer", MODEL),
+            "ledger": proxy(instant.url, "--tokenizer", MODEL, "--ledger", folder / "ledger"),
         }
         for server in contenders.values():
             stack.enter_context(server)
         rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             bodies = (chat(writer.words(200)[:900]) for _ in range(_BODIES))
             (folder / "bodies").write_bytes(b"\n".join(bodies))
             for name, server in contenders.items():

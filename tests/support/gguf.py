@@ -29,9 +29,9 @@ PARAMETER num_thread 1
 
 
 @contextlib.contextmanager
-def ollama(version):
+def ollama(version, context=CONTEXT):
     weights()
-    with _ollama(version) as server:
+    with _ollama(version, context) as server:
         yield server
 
 

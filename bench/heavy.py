@@ -1,0 +1,167 @@
+"""Legal requests, at the default settings, that would each swamp a simpler proxy."""
+
+import asyncio
+import collections
+import http.client
+import io
+import json
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import aiohttp
+import uvloop
+
+from admission.server.body import CLIENT_PATIENCE_SECONDS
+from admission.testing.simulator import MODEL
+from bench.latency import chat, post
+from bench.pages import verdict
+from bench.processes import Server, proxy, python
+from bench.text import Writer
+
+Row = list[str]
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_MOST_MEGABYTES = 1500
+_IDS = b'{"prompt":[1]}'
+
+
+def measure(vllm: Server, instant: Server, writer: Writer) -> Iterator[Row]:
+    with python("-m", "bench.stubs", "slow", "{port}", vllm.url) as slow:
+        yield from _memory(slow)
+    yield _stall(instant)
+    yield _abandoned(instant, writer)
+    yield _unread_log(instant)
+    yield _slow_reader(instant)
+
+
+def _memory(slow: Server) -> Iterator[Row]:
+    def with_emoji(size: int) -> bytes:
+        turn = {"role": "user", "content": "🙂" + " word" * (size // 5)}
+        return json.dumps({"messages": [turn]}, ensure_ascii=False).encode()
+
+    tiny_parts = json.dumps({"messages": [{"role": "user", "content": [[]] * 1_400_000}]}).encode()
+    mixes = {
+        "500 chats of 0.9 MB, each with one emoji": [with_emoji(900_000)] * 500,
+        "8 chats of 60 MB with an emoji, and 40 of 1.4 million empty lists": [
+            *[with_emoji(60_000_000)] * 8,
+            *[tiny_parts] * 40,
+        ],
+    }
+    for name, bodies in mixes.items():
+        with proxy(slow.url) as server:
+            statuses = uvloop.run(_send_together(server, _CHAT, bodies))
+            peak = server.peak_megabytes()
+        yield [
+            f"{name}, while `/tokenize` is slow",
+            f"{peak:,.0f} MB at the peak; {len(bodies) - statuses[503]} were taken",
+            verdict(f"under {_MOST_MEGABYTES:,} MB", peak < _MOST_MEGABYTES),
+        ]
+
+
+def _stall(instant: Server) -> Row:
+    body = json.dumps({"prompt": [12345] * 2_800_000}).encode()
+    with proxy(instant.url) as server:
+        one, many = (
+            statistics.median(_longest_wait(server, [body] * count) for _ in range(3))
+            for count in (1, 16)
+        )
+    return [
+        "16 bodies of 2.8 million token ids at once",
+        f"`/healthz` waits up to {many:.2f} s, and {one:.2f} s beside one such body",
+        verdict("at most 2x", many <= 2 * one),
+    ]
+
+
+def _longest_wait(server: Server, bodies: list[bytes]) -> float:
+    waits = []
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(uvloop.run, _send_together(server, _COMPLETIONS, bodies))
+        while not sending.done():
+            started = time.perf_counter()
+            server.get("/healthz")
+            waits.append(time.perf_counter() - started)
+            time.sleep(0.005)
+    return max(waits)
+
+
+def _abandoned(instant: Server, writer: Writer) -> Row:
+    slow_count = json.dumps({"input": [writer.words(4000) for _ in range(400)]}).encode()
+    head = f"POST /v1/embeddings HTTP/1.1\r\nHost: p\r\nContent-Length: {len(slow_count)}\r\n\r\n"
+    with proxy(instant.url, "--tokenizer", MODEL) as server:
+        with ExitStack() as stack:
+            for _ in range(40):
+                sock = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                sock.sendall(head.encode() + slow_count)
+            slowest = max(post(server, _CHAT, chat(writer.words(3000))) for _ in range(10))
+            waiting = server.metric("admission_requests_in_progress")
+        before = server.processor_seconds()
+        time.sleep(3)
+        spent = server.processor_seconds() - before
+    return [
+        "40 slow counts of 10 MB, whose clients leave",
+        f"a 20 kB chat took up to {slowest * 1000:.0f} ms beside {waiting:.0f} of them; "
+        f"{spent:.2f} s of work followed their leaving",
+        verdict("neither is held up", slowest < 1 and spent < 1),
+    ]
+
+
+def _unread_log(instant: Server) -> Row:
+    requests = 12_000
+    server = proxy(instant.url)
+    server.log = subprocess.PIPE
+    with server:
+        slowest = max(post(server, _COMPLETIONS, _IDS) for _ in range(requests))
+        dropped = server.metric("admission_log_lines_dropped_total")
+    return [
+        f"{requests:,} requests while nothing reads the log",
+        f"the slowest took {slowest * 1000:.0f} ms; {dropped:,.0f} lines were dropped",
+        verdict("all answered", slowest < 1),
+    ]
+
+
+def _slow_reader(instant: Server) -> Row:
+    size, seconds = 20_000_000, 1.5 * CLIENT_PATIENCE_SECONDS
+    with proxy(instant.url) as server, ExitStack() as stack:
+        steady, idle = (_ask_for(server, size, stack) for _ in range(2))
+        taken, deadline = 0, time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            taken += len(steady.read(1000))
+            time.sleep(0.1)
+        whole, cut = taken + _rest(steady) == size, _rest(idle) < size
+    return [
+        f"For {seconds:.0f} s, one client takes 10 kB a second of its reply and another nothing",
+        f"the first is {'served' if whole else 'reset'}; the second {'reset' if cut else 'served'}",
+        verdict("only the second is reset", whole and cut),
+    ]
+
+
+def _ask_for(server: Server, size: int, stack: ExitStack) -> http.client.HTTPResponse:
+    connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", server.port)))
+    connection.sock = socket.create_connection(("127.0.0.1", server.port))
+    connection.request("POST", f"{_COMPLETIONS}?bytes={size}", _IDS)
+    return connection.getresponse()
+
+
+def _rest(reply: http.client.HTTPResponse) -> int:
+    try:
+        return len(reply.read())
+    except (OSError, http.client.IncompleteRead):
+        return 0
+
+
+async def _send_together(
+    server: Server, path: str, bodies: list[bytes]
+) -> collections.Counter[int]:
+    async def send(body: bytes) -> int:
+        try:
+            async with session.post(server.url + path, data=io.BytesIO(body)) as reply:
+                return reply.status
+        except aiohttp.ClientError:
+            return 503  # it was turned away while it was still sending
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return collections.Counter(await asyncio.gather(*map(send, bodies)))
