@@ -84,8 +84,9 @@ _sink = _Sink()
 
 def never_blocking() -> contextlib.AbstractContextManager[None]:
     """A pipe, a socket or a terminal can stop taking lines. A file has no reader to wait for."""
-    is_file = stat.S_ISREG(os.fstat(sys.stderr.fileno()).st_mode)
-    return contextlib.nullcontext() if is_file else _sink.in_background()
+    mode = os.fstat(sys.stderr.fileno()).st_mode
+    has_reader = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or _on_terminal()
+    return _sink.in_background() if has_reader else contextlib.nullcontext()
 
 
 def set_level(level: Level) -> None:

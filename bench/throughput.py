@@ -1,12 +1,15 @@
 """Requests a second under wrk: the proxy, a bare aiohttp relay, and nginx."""
 
 import json
+import os
 import re
 import statistics
 import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+
+import psutil
 
 from admission.testing.simulator import MODEL
 from bench.latency import chat
@@ -65,6 +68,7 @@ def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, fl
         }
         for server in contenders.values():
             stack.enter_context(server)
+        _share_out_cores(instant, list(contenders.values()), stack)
         rates: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):
             bodies = (chat(writer.words(200)[:900]) for _ in range(_BODIES))
@@ -72,6 +76,17 @@ def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, fl
             for name, server in contenders.items():
                 rates[name].append(_load(server, folder))
     return {name: statistics.median(found) for name, found in rates.items()}
+
+
+def _share_out_cores(behind: Server, contenders: list[Server], stack: ExitStack) -> None:
+    """The contenders get one core, and wrk and the server behind another, so that runs compare."""
+    cores = sorted(os.sched_getaffinity(0))
+    stack.callback(os.sched_setaffinity, 0, cores)
+    for process in 0, behind.process.pid:
+        os.sched_setaffinity(process, cores[:1])
+    for server in contenders:
+        for thread in psutil.Process(server.process.pid).threads():
+            os.sched_setaffinity(thread.id, cores[-1:])
 
 
 def _nginx(folder: Path, behind: Server, extra: str = "") -> Server:

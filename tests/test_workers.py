@@ -1,14 +1,18 @@
 """Work off the event loop, and the memory that waiting requests hold."""
 
 import asyncio
+import gc
 import json
 import threading
 import tracemalloc
 import weakref
 
+import pytest
+
 from admission import workers
 from tests.support.inprocess import soon
 from tests.support.requests import CHAT, chat
+from tests.support.wire import answer_raw
 
 LARGE, SMALL = 2_000_000, 20_000
 
@@ -74,3 +78,44 @@ async def test_a_waiting_request_is_charged_what_it_holds_and_holds_no_parsed_fo
     # As a str, the text alone would take four times the body.
     assert 2 * len(body) < charged < held < 4 * len(body)
     assert proxy.app.capacity.bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "failing", "status"),
+    [
+        ({}, None, 200),
+        ({"stream": True}, None, 200),
+        ({"truncate_prompt_tokens": 9000}, None, 200),
+        ({"min_tokens": "x"}, None, 400),
+        ({"model": "absent"}, None, 404),
+        ({"truncate_prompt_tokens": 1}, None, 422),
+        ({}, "/tokenize", 502),
+        ({}, CHAT, 502),
+    ],
+    ids=range(8),
+)
+async def test_a_body_is_freed_without_waiting_for_the_garbage_collector(
+    serve, vllm, fields, failing, status
+):
+    """The proxy collects seldom, so a body that was left in a cycle would stay for long."""
+    proxy, body = await serve(vllm), json.dumps(chat(user="u" * LARGE, **fields)).encode()
+    if failing:
+        answer_raw(vllm, b"", failing)
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert (await proxy.post(CHAT, body)).status == status
+        await soon(lambda: proxy.events("request"))
+        ours = [
+            tracemalloc.Filter(True, f"*/admission/{name}.py")
+            for name in ("server/body", "jsonbody")
+        ]
+        await soon(lambda: _bytes_held(ours) < SMALL * 5, patience=2)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def _bytes_held(filters):
+    return sum(one.size for one in tracemalloc.take_snapshot().filter_traces(filters).traces)

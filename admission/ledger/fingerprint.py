@@ -23,6 +23,8 @@ _MOST = 16384
 def fingerprints(body: JsonObject, fields: Iterable[str]) -> list[str]:
     """One for each prompt. `fields` are those that the model reads, so no other can matter."""
     content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
+    if len(content) == 1 and (text := _lone_text(content.get("messages"))) is not None:
+        return [_of_text(text)]
     if "questions" in content:
         asked = content.pop("questions")
         return _sharing(content, list(asked.values()) if isinstance(asked, dict) else _each(asked))
@@ -73,7 +75,7 @@ def _sharing(shared: JsonObject, parts: list[Any]) -> list[str]:
 def _of_prompt(prompt: Any, around: JsonObject) -> str:
     plain = _plain(prompt)
     if isinstance(plain, str) and not around:
-        return _digest(b"t", plain.encode(errors="surrogatepass"))
+        return _of_text(plain)
     if isinstance(plain, list) and plain and isinstance(plain[0], int):
         return of_ids(plain)
     turns = plain if isinstance(plain, list) else [{"role": "user", "content": plain}]
@@ -91,9 +93,15 @@ def _plain(prompt: Any) -> Any:
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
         return prompt
     turns = [_turn(turn) if isinstance(turn, dict) else turn for turn in prompt]
-    first = turns[0]
-    alone = len(turns) == 1 and first.keys() == {"role", "content"} and first["role"] == "user"
-    return first["content"] if alone and isinstance(first["content"], str) else turns
+    text = _lone_text(turns)
+    return turns if text is None else text
+
+
+def _lone_text(turns: Any) -> str | None:
+    match turns:
+        case [{"role": "user", "content": str(text)} as turn] if len(turn) == 2:
+            return text
+    return None
 
 
 def _turn(turn: JsonObject) -> JsonObject:
@@ -104,6 +112,10 @@ def _turn(turn: JsonObject) -> JsonObject:
 def _text(content: Any) -> Any:
     one_part = isinstance(content, list) and len(content) == 1 and isinstance(content[0], dict)
     return content[0].get("text", content) if one_part else content
+
+
+def _of_text(text: str) -> str:
+    return _digest(b"t", text.encode(errors="surrogatepass"))
 
 
 def _of_json(value: Any) -> str:

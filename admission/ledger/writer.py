@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from admission.ledger.format import Line
 
 # Several times quicker than the json module, and this is on every request's path.
-_to_json = TypeAdapter[Any](Any).dump_json
+_to_json = TypeAdapter[Any](Any).serializer.to_json
 
 
 class Writer:

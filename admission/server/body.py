@@ -28,9 +28,14 @@ async def read_body(request: web.BaseRequest, reservation: Reservation, limit: i
     declared = request.content_length or 0
     _check_size(declared, limit)
     reservation.check_room(declared)
-    await invite_body(request)
     try:
-        raw = await _receive(request, reservation, limit)
+        if request.content.is_eof():  # a small body comes with its headers
+            raw = request.content.read_nowait()
+            _check_size(len(raw), limit)
+            reservation.hold(len(raw))
+        else:
+            await invite_body(request)
+            raw = await _receive(request, reservation, limit)
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("The request's chunked framing is broken.") from None
     return await _decompress(raw, encoding, reservation, limit) if encoded else raw

@@ -24,6 +24,9 @@ from admission.server.tls import Tls, load_certificate
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
+# At Python's own 700, the objects of a few dozen requests in progress set off a collection, which
+# finds nothing: a request leaves no cycles behind.
+_YOUNG_OBJECTS = 20_000
 _BACKLOG = 4096
 _DRAIN_POLL_SECONDS = 0.02
 SERVER_OPTIONS: dict[str, Any] = {
@@ -46,6 +49,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
         capture_library_logs()
         _raise_file_limit()
         gc.freeze()  # or every full collection would walk all that the imports made
+        gc.set_threshold(_YOUNG_OBJECTS)
         stops: asyncio.Queue[int] = asyncio.Queue()
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, stops.put_nowait, number)

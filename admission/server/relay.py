@@ -17,7 +17,7 @@ from admission.server import body
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import SERVER_NAME, Exchange
 from admission.server.headers import end_to_end, writable
-from admission.server.stalls import StallTimer
+from admission.server.stalls import ReplyDeadlines, StallTimer
 
 # The body goes on whole and decompressed, and to another host.
 _RESTATED = ("Host", "Expect", "Content-Length", "Content-Encoding")
@@ -34,6 +34,7 @@ def is_stream(reply: aiohttp.ClientResponse) -> bool:
 class Relay:
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._deadlines = ReplyDeadlines()
 
     async def send(
         self,
@@ -56,8 +57,10 @@ class Relay:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
             headers.update(self._client.credentials)
+        timeout = asyncio.timeout(None)
         try:
-            async with asyncio.timeout(self._client.timeout):
+            async with timeout:
+                self._deadlines.add(timeout, self._client.timeout)
                 reply = await self._client.session.request(
                     request.method,
                     _url(origin, target or request.rel_url.raw_path_qs),
@@ -68,6 +71,8 @@ class Relay:
                 )
         except _FAILURES as error:
             raise connection_failure(origin, error, self._client.timeout) from None
+        finally:
+            self._deadlines.waiting.pop(timeout, None)
         self._client.heard[origin] = time.monotonic()
         return reply
 

@@ -1,4 +1,4 @@
-"""Notice a reply that has stopped moving, with one timer for the reply and none for each chunk."""
+"""Notice a reply that is late or has stopped, with no timer for each request or each chunk."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,30 @@ import termios
 from collections.abc import Callable
 
 _LOOKS_PER_LIMIT = 4
+_SWEEP_SECONDS = 0.5
+
+
+class ReplyDeadlines:
+    """One timer for all the requests that await the start of a reply."""
+
+    def __init__(self) -> None:
+        # Each one's timeout, which is not yet set, and the loop's time at which it is due.
+        self.waiting: dict[asyncio.Timeout, float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, timeout: asyncio.Timeout, seconds: float) -> None:
+        """The caller takes it out of `waiting` again."""
+        loop = asyncio.get_running_loop()
+        self.waiting[timeout] = loop.time() + seconds
+        if self._timer is None:
+            self._timer = loop.call_later(min(seconds, _SWEEP_SECONDS), self._sweep)
+
+    def _sweep(self) -> None:
+        loop = asyncio.get_running_loop()
+        for timeout, due in self.waiting.items():
+            if timeout.when() is None and due <= loop.time() + _SWEEP_SECONDS:
+                timeout.reschedule(due)
+        self._timer = loop.call_later(_SWEEP_SECONDS, self._sweep) if self.waiting else None
 
 
 class StallTimer:

@@ -84,9 +84,11 @@ def test_a_messages_overflow_has_its_true_size(proxy):
     assert reply.message.startswith("prompt is too long: 12009 tokens > 8192 maximum")
 
 
-def test_a_web_page_can_read_a_refusal(proxy):
-    reply = proxy.post(CHAT, b"{", {"Origin": "https://app.example"})
-    assert reply.headers["Access-Control-Allow-Origin"] == "*"
+@pytest.mark.parametrize("page", ["https://app.example", "https://other.example"])
+def test_a_refusal_is_readable_by_the_pages_that_the_server_allows(proxy, generating, page):
+    """It shows most on a server run with --allowed-origins '["https://app.example"]'."""
+    ours, its = (one.post(CHAT, b"{", {"Origin": page}).headers for one in (proxy, generating))
+    assert ours["Access-Control-Allow-Origin"] == its["Access-Control-Allow-Origin"]
 
 
 def as_batch(body):

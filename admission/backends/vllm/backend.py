@@ -104,7 +104,7 @@ class Vllm(Tokenizing):
             job = self.retrieval.read_invocation(body)
         else:
             job = self.retrieval.read(api, body)
-        if any(self.release.miscounts(api, prompt) for prompt in job.prompts[:1]):
+        if self.release.is_old and self.release.miscounts(api, job.prompts[0]):
             job.exact = False
         return job
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from admission.backends.base import Finding
@@ -26,7 +27,11 @@ class Release:
     def before(self, minor: int) -> bool:
         return self.minor is not None and self.minor < minor
 
-    @property
+    @cached_property
+    def is_old(self) -> bool:
+        return self.before(OLDEST_PROMISED)
+
+    @cached_property
     def cuts_for_output(self) -> bool:
         """Whether "cut to fit" makes room for the whole output limit."""
         return self.minor is None or self.before(32)
@@ -43,11 +48,11 @@ class Release:
             f"vLLM 0.{self.minor} is older than 0.{OLDEST_PROMISED}, the oldest that the counts "
             "are promised on; those known to differ are marked inexact"
         )
-        return (Finding("note", "version", text),) if self.before(OLDEST_PROMISED) else ()
+        return (Finding("note", "version", text),) if self.is_old else ()
 
     def miscounts(self, api: Api, prompt: object) -> bool:
         """Whether this release's counting routes are known to render otherwise than `api` does."""
-        if not (self.before(OLDEST_PROMISED) and isinstance(prompt, Chat)):
+        if not (self.is_old and isinstance(prompt, Chat)):
             return False
         request = prompt.request
         if api is messages.API:
