@@ -95,9 +95,9 @@ class Refusal(Exception):
         """How many tokens over a limit the request is, if that is known."""
         return (self.excess.tokens or None) if self.excess else None
 
-    def renaming(self, names: Mapping[str, str]) -> Self:
+    def renaming(self, names: Mapping[str, str] | None) -> Self:
         """Restate an error about a request of the proxy's own in the fields of the client's."""
-        if not (names and self.blames_client):
+        if not (names and self.code in (Code.INVALID_REQUEST, Code.UNCOUNTABLE)):
             return self
         error = (self.server_body or {}).get("error") or {}
         param = str(self.param or error.get("param") or "")

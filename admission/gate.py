@@ -21,7 +21,7 @@ from admission.ledger import fingerprint
 from admission.model import Admit, Job, Refuse, Verdict
 from admission.policy.fields import check_fields
 from admission.policy.inputs import check_length, check_total, check_truncation
-from admission.policy.limits import UNLIMITED, Count, Limits, Window
+from admission.policy.limits import UNLIMITED, Count, Limits
 from admission.policy.output import OutputAsk, OutputLimit, decide_output, write_limit
 
 # A cap set far above the model length must not make the proxy tokenize that far.
@@ -29,6 +29,7 @@ _ALWAYS_COUNTED = 32_000
 # How far counting goes for an API whose clients need the true size of a prompt that is refused.
 _TRUE_SIZE_REACH = 250_000
 _LONGEST_MODEL_NAME = 4096
+_NO_COUNT = Count.none()
 
 
 def _hold_nothing(size: int) -> None:
@@ -73,7 +74,7 @@ class Gate:
         return self._router.resolve(self.watch.state, method, raw_path, has_body)
 
     async def judge(self, route: Route, request: Request) -> Verdict:
-        count, held = Count.none(), 0
+        count, held, job = _NO_COUNT, 0, None
         try:
             if route.barrier or route.api.read is None:
                 if request.fingerprints is not None:
@@ -82,9 +83,12 @@ class Gate:
             job, tally = await self._read(route, request)
             if tally is None:
                 return Admit(count, request.body)
-            request.hold(tally.weight)
-            held = tally.weight
-            count, window = await _finish(job, tally)
+            if tally.weight:
+                request.hold(tally.weight)
+                held = tally.weight
+            count, window = await tally.finish()
+            if not (job.exact and job.billed_whole):
+                count = replace(count, exact=count.exact and job.exact, source="estimate")
             limits = self.rules.limits(window, request.cap)
             await tally.check_uncut(count, limits)
             output = _apply_rules(job, count, limits)
@@ -94,9 +98,10 @@ class Gate:
                 body = await workers.run(len(body), rewrite)
             return Admit(count, body, output, job.may_cut)
         except Refusal as refusal:
-            return Refuse(refusal.detached(), count)
+            return Refuse(refusal.renaming(job.renamed if job else None).detached(), count)
         finally:
-            request.hold(-held)
+            if held:
+                request.hold(-held)
 
     async def confirm(self, route: Route, request: Request, admit: Admit, billed: int) -> Verdict:
         """Judge again after an odd bill, if the fault may be the local tokenizer's.
@@ -185,16 +190,6 @@ def _parse(route: Route, request: Request) -> JsonObject:
 def _only_fingerprint(route: Route, request: Request) -> None:
     with suppress(Refusal):
         _parse(route, request)
-
-
-async def _finish(job: Job[Any], tally: Tally) -> tuple[Count, Window]:
-    try:
-        count, window = await tally.finish()
-    except Refusal as refusal:
-        raise refusal.renaming(job.renamed or {}) from None
-    if not (job.exact and job.billed_whole):
-        count = replace(count, exact=count.exact and job.exact, source="estimate")
-    return count, window
 
 
 def _apply_rules(job: Job[Any], count: Count, limits: Limits) -> OutputLimit | None:

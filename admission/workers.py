@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
 
 # Work on less input than this is cheaper than the trip to a thread.
-INLINE_BYTES = 8192
+_INLINE_BYTES = 8192
 _LONGEST_REST_SECONDS = 0.05
 
 
@@ -48,6 +48,38 @@ class _Lane:
                 self._rested_at = ended + min((ended - started) / 4, _LONGEST_REST_SECONDS)
 
 
+class _LoopLane(threading.local):
+    """Work that stays on the event loop. All that arrives in one turn is done in one go.
+
+    A request passes through more code than the processor's cache holds, so each step costs much
+    less when several requests take it together.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+
+    def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            self._loop, self._waiting = loop, []
+            loop.call_soon(self._perform)
+        result: asyncio.Future[Result] = loop.create_future()
+        self._waiting.append((work, result))
+        return result
+
+    def _perform(self) -> None:
+        self._loop = None
+        while self._waiting:
+            work, result = self._waiting.pop(0)
+            try:
+                if not result.cancelled():
+                    result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+
+_TINY = _LoopLane()
 # The JSON parser holds the interpreter's lock from start to end. So the largest bodies take turns,
 # and between two of them the event loop is left alone to catch up.
 _SMALL, _MEDIUM, _LARGE = _Lane(2), _Lane(2), _Lane(1, rests=True)
@@ -55,8 +87,8 @@ _SMALL, _MEDIUM, _LARGE = _Lane(2), _Lane(2), _Lane(1, rests=True)
 
 async def run(size: int, work: Callable[[], Result]) -> Result:
     """Do `work` on `size` bytes of input. If the caller is cancelled, the work is given up."""
-    if size <= INLINE_BYTES:
-        return work()
+    if size <= _INLINE_BYTES:
+        return await _TINY.run(work)
     lane = _SMALL if size <= 64 * 1024 else _MEDIUM if size <= 1024 * 1024 else _LARGE
     task = _Task(work)
     try:

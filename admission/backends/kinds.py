@@ -20,12 +20,23 @@ KINDS: tuple[type[Backend], ...] = (*ENGINES, shim.ShimBackend)
 # vLLM's come first, since its spelling of a shared path is the usual one.
 _APIS = (*Vllm.apis, *Ollama.apis, *(api for kind in KINDS for api in kind.apis))
 COUNTED_APIS = tuple(dict.fromkeys(api for api in _APIS if api.read is not None))
+# These servers can be mounted under a prefix. Other kinds' paths are too plain to match so.
+_UNDER_ANY_PREFIX = shim.Front.apis
 
 
 def known_api(raw_path: str, path: str) -> Api | None:
     """The API that some kind of server counts at a path."""
-    counted = (api for api in COUNTED_APIS if path.endswith(api.paths))
+    counted = (
+        api
+        for api in COUNTED_APIS
+        if path in api.paths or (api in _UNDER_ANY_PREFIX and path.endswith(api.paths))
+    )
     return decision_api(raw_path) or next(counted, None)
+
+
+def known_closed(path: str) -> bool:
+    """Whether some kind of server runs a prompt at a path, which cannot be counted there."""
+    return path.endswith(Vllm.closed + Kserve.closed) or any(path in kind.closed for kind in KINDS)
 
 
 def stand_in(site: Site) -> Backend:

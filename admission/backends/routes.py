@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from admission.backends.base import OTHER, Backend
-from admission.backends.kinds import KINDS, known_api
+from admission.backends.kinds import known_api, known_closed
 from admission.backends.watch import State
 from admission.dialects import envelopes
 from admission.errors import Refusal, not_guarded, not_ready
@@ -16,7 +16,6 @@ from admission.model import Api
 
 _STORED_RESPONSE = Api(name="/v1/responses/{id}", envelope=envelopes.openai, runs_prompts=False)
 _CLOSED_API = Api(name="unguarded", envelope=envelopes.openai)
-_CLOSED = tuple({path for kind in KINDS for path in kind.closed})
 
 
 class Route(NamedTuple):
@@ -73,7 +72,7 @@ class Router:
         # What runs a prompt on any kind of server is closed on all the others.
         if foreign := known_api(raw_path, path):
             return foreign, True
-        if path.endswith(_CLOSED):
+        if path.endswith(backend.closed) or known_closed(path):
             return _CLOSED_API, True
         if "/v1/responses/" in path and path.endswith("/cancel"):
             return _STORED_RESPONSE, self._strict

@@ -130,6 +130,8 @@ class PromptCounter:
 
     async def finish(self, draft: Draft, caller: Caller) -> Count:
         lengths = draft.lengths
+        if not draft.weight:  # nothing was left for later
+            return self._marked(lengths, sum(lengths), draft.local_features)
         for index, opening in draft.openings.items():
             if bound := await opening.lower_bound(caller.reach, self.encoder(caller)):
                 return Count.lower_bound(bound, index)

@@ -21,6 +21,7 @@ TEMPLATE_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
+_BOTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
 
 
@@ -98,7 +99,7 @@ def output_limit(body: JsonObject) -> OutputAsk:
     newer, older = integer(body, "max_completion_tokens"), integer(body, "max_tokens")
     param, tokens = ("max_tokens", older) if newer is None else ("max_completion_tokens", newer)
     # Some servers read only the older field, so that one is always written.
-    fields = ("max_tokens", *({"max_completion_tokens"} & body.keys()))
+    fields = _BOTH_LIMITS if "max_completion_tokens" in body else _BOTH_LIMITS[:1]
     return OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
 
 

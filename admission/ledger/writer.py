@@ -1,6 +1,7 @@
 """Append to a ledger. Each line is handed to the kernel whole, so a killed proxy loses none."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ class Writer:
         self._torn = False
         self._open()
 
-    def append(self, line: Line) -> None:
+    def append(self, lines: Sequence[Line]) -> None:
         """Raises OSError, and then opens the file anew for the next line."""
         try:
             descriptor = self._open() if self._descriptor is None else self._descriptor
-            data = b"\n" * self._torn + _to_json(line) + b"\n"
+            data = b"\n" * self._torn + b"\n".join(map(_to_json, lines)) + b"\n"
             while data:
                 data = data[os.write(descriptor, data) :]
             self._torn = False

@@ -37,7 +37,7 @@ class App:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._metrics = Metrics()
-        self._recorder = Recorder(self._metrics)
+        self.recorder = Recorder(self._metrics)
         self._pipeline = Pipeline(gate, self._metrics)
         self._cors = Cors(gate.site.client)
         self.capacity = Capacity()
@@ -60,7 +60,7 @@ class App:
         if self._pipeline.bookkeeper:
             self._pipeline.bookkeeper.reopen(writer)
         elif writer:
-            self._pipeline.bookkeeper = Bookkeeper(self._gate, writer)
+            self._pipeline.bookkeeper = self.recorder.bookkeeper = Bookkeeper(self._gate, writer)
 
     def reopen_ledger(self) -> None:
         if self._pipeline.bookkeeper:
@@ -80,9 +80,7 @@ class App:
             exchange.client_left = True
             raise
         finally:
-            if bookkeeper and exchange.for_ledger:
-                bookkeeper.after_ending(exchange)
-            self._recorder.add(exchange)
+            self.recorder.add(exchange, is_last=not self.capacity.requests)
         if self.draining:
             response.force_close()
         return response
@@ -162,6 +160,7 @@ class App:
 
     def _probe(self, path: str) -> web.Response:
         if path == "/metrics":
+            self.recorder.flush()
             headers = {"Server": SERVER_NAME, "Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
             return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
         if path == "/healthz":

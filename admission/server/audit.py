@@ -59,6 +59,6 @@ class Auditor:
         billed = exchange.billed
         if billed is None or count.agrees_with(billed):
             return None
-        self._metrics.mismatches(exchange.api.name).inc()
+        self._metrics.mismatches[exchange.api.name,] += 1
         log("warning", "count_mismatch", id=exchange.id, counted=count.total, billed=billed)
         return billed

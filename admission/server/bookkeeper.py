@@ -1,7 +1,9 @@
 """Enter each request that may run a prompt in the ledger, before it is forwarded and after."""
 
+import asyncio
 import itertools
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
 from admission.errors import BadSetting, not_ready
@@ -29,6 +31,7 @@ class Bookkeeper:
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
         self._numbers = itertools.count(1)
+        self._ready: list[tuple[Exchange, str, asyncio.Future[None]]] = []
         self._fault = ""
         self._writer = writer
         self._described: tuple[object, object] = _NOTHING
@@ -45,20 +48,40 @@ class Bookkeeper:
             self._append()
         return self._fault
 
-    def before_forwarding(self, exchange: Exchange) -> None:
+    async def before_forwarding(self, exchange: Exchange) -> None:
+        """The requests that are ready in one turn of the event loop share one write."""
         verdict = (
             "shadowed" if exchange.objection else "admitted" if exchange.count else "forwarded"
         )
-        self._enter(exchange, verdict)
-        if self._fault:
-            exchange.entry = None
-            raise not_ready(self._fault)
-
-    def after_ending(self, exchange: Exchange) -> None:
-        verdict, refusal = exchange.outcome()
+        loop = asyncio.get_running_loop()
+        if not self._ready:
+            loop.call_soon(self._enter_ready)
+        self._ready.append((exchange, verdict, entered := loop.create_future()))
+        await entered
         if exchange.entry is None:
-            self._enter(exchange, verdict)
-            return
+            raise not_ready(self._fault or "the ledger could not be written (--ledger)")
+
+    def _enter_ready(self) -> None:
+        ready, self._ready = [one for one in self._ready if not one[2].cancelled()], []
+        lines = [self._request_line(exchange, verdict) for exchange, verdict, _ in ready]
+        try:
+            self._append(*lines)
+            for (exchange, _, _), line in zip(ready, lines, strict=True):
+                exchange.entry = None if self._fault else line["n"]
+        finally:
+            for _, _, entered in ready:
+                entered.set_result(None)
+
+    def turned_away(self, exchange: Exchange) -> None:
+        self._append(self._request_line(exchange, exchange.outcome()[0]))
+
+    def add_results(self, exchanges: Sequence[Exchange]) -> None:
+        if exchanges:
+            self._append(*map(self._result_line, exchanges))
+
+    def _result_line(self, exchange: Exchange) -> Line:
+        assert exchange.entry
+        verdict, refusal = exchange.outcome()
         billed = exchange.billed
         line: ResultLine = {
             "version": VERSION,
@@ -74,15 +97,15 @@ class Bookkeeper:
         }
         if refusal:
             line["code"] = refusal.code.value
-        self._append(line)
+        return line
 
-    def _enter(self, exchange: Exchange, verdict: str) -> None:
-        count, exchange.entry = exchange.count, next(self._numbers)
+    def _request_line(self, exchange: Exchange, verdict: str) -> RequestLine:
+        count, number = exchange.count, next(self._numbers)
         line: RequestLine = {
             "version": VERSION,
             "type": "request",
             "run": self._run,
-            "n": exchange.entry,
+            "n": number,
             "time": timestamp(),
             "id": exchange.id,
             "client": exchange.sender.name,
@@ -95,16 +118,16 @@ class Bookkeeper:
         }
         if refusal := exchange.refusal or exchange.objection:
             line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
-        self._append(line)
+        return line
 
-    def _append(self, line: Line | None = None) -> None:
+    def _append(self, *lines: Line) -> None:
         in_force = self._gate.watch.state.backend, self._gate.rules
         try:
             if in_force != self._described:
-                self._writer.append(self._run_line())
+                self._writer.append([self._run_line()])
                 self._described = in_force
-            if line:
-                self._writer.append(line)
+            if lines:
+                self._writer.append(lines)
             self._fault = ""
         except OSError as error:
             fault = f"the ledger cannot be written: {error.strerror} (--ledger)"

@@ -43,7 +43,7 @@ class Exchange:
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
-    # Whether it belongs in the ledger, its prompts' fingerprints, and its number once it is there.
+    # Whether it belongs in the ledger, its prompts' fingerprints, and its number if it went on.
     for_ledger: bool = False
     fingerprints: list[str] = field(default_factory=list)
     entry: int | None = None

@@ -67,6 +67,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
             finally:
                 watching.cancel()
                 await runner.cleanup()
+                app.recorder.flush()
 
 
 async def _drain(app: App, server: web.Server, stops: asyncio.Queue[int]) -> None:

@@ -49,7 +49,7 @@ class Pipeline:
             # A request to a counted route that has no prompt only loads or unloads a model.
             exchange.for_ledger = bool(exchange.objection or verdict.count or not route.api.read)
             if exchange.for_ledger:
-                self.bookkeeper.before_forwarding(exchange)
+                await self.bookkeeper.before_forwarding(exchange)
         held = isinstance(verdict, Admit) and verdict.may_cut
         exchange.sent_at = time.perf_counter()
         try:
@@ -83,7 +83,7 @@ class Pipeline:
         headers, brings_key = exchange.request.headers, not self._gate.rules.settings.requires_key
         names = _SHOWN_WITH_A_COUNT + KEY_HEADERS if brings_key else _SHOWN_WITH_A_COUNT
         shown = {name: writable(headers[name]) for name in names if name in headers}
-        if (host := self._host_to_keep(exchange, route)) is not None:
+        if route.backend.judges_host and (host := self._host_to_keep(exchange, route)):
             shown["Host"] = host
         return Request(
             body,
@@ -127,18 +127,19 @@ class Pipeline:
         reply: aiohttp.ClientResponse,
         decompressed: bool,
     ) -> web.StreamResponse:
-        scanner = ReplyScanner(route.api.bill, streamed=is_stream(reply))
+        streamed = is_stream(reply)
+        scanner = ReplyScanner(route.api.bill, streamed=streamed)
         try:
             response = await self._relay.stream(
                 exchange, reply, scanner.feed, decompressed=decompressed
             )
         finally:
             # Many clients hang up on a stream's last event, without waiting for its end.
-            whole = not exchange.refusal and (is_stream(reply) or reply.content.at_eof())
+            whole = not exchange.refusal and (streamed or reply.content.at_eof())
             # The usage in part of a stream is no bill: it may be for one prompt of several.
             if reply.status == 200 and whole and scanner.finished():
                 exchange.note_answer(scanner)
-                if isinstance(exchange.verdict, Admit):
+                if exchange.billed and isinstance(exchange.verdict, Admit):
                     self._auditor.after_passing(exchange, route, request, exchange.verdict)
         if exchange.refusal:
             self._gate.watch.doubt()

@@ -1,4 +1,4 @@
-"""The closing step of every request: one log line, and its marks in the metrics."""
+"""The closing step of every request: its log line, its metrics, and its result in the ledger."""
 
 import asyncio
 import time
@@ -6,24 +6,34 @@ import time
 from admission import logs
 from admission.errors import Refusal
 from admission.model import Admit
+from admission.server.bookkeeper import Bookkeeper
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 
+# Under load, records are written this often: a batch costs far less than its lines one by one.
+_BATCH_SECONDS = 0.02
+
 
 class Recorder:
-    """Records the requests that end in one turn of the event loop together, after their replies."""
-
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._ended: list[tuple[Exchange, float]] = []
+        self.bookkeeper: Bookkeeper | None = None
 
-    def add(self, exchange: Exchange) -> None:
-        if not self._ended:
-            asyncio.get_running_loop().call_soon(self._flush)
+    def add(self, exchange: Exchange, *, is_last: bool) -> None:
+        """`is_last` says that no other request is in progress, so none is worth waiting for."""
+        if self.bookkeeper and exchange.for_ledger and exchange.entry is None:
+            self.bookkeeper.turned_away(exchange)
         self._ended.append((exchange, time.perf_counter()))
+        if is_last:
+            self.flush()
+        elif len(self._ended) == 1:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         ended, self._ended, lines = self._ended, [], []
+        if self.bookkeeper:
+            self.bookkeeper.add_results([exchange for exchange, _ in ended if exchange.entry])
         for exchange, at in ended:
             outcome, refusal = exchange.outcome()
             self._measure(exchange, at, outcome, refusal)
@@ -33,26 +43,27 @@ class Recorder:
                 lines.append(
                     logs.line(level, "request", _fields(exchange, at, outcome, refusal, failure))
                 )
-        logs.write(lines)
+        if lines:
+            logs.write(lines)
 
     def _measure(
         self, exchange: Exchange, ended_at: float, outcome: str, refusal: Refusal | None
     ) -> None:
         metrics, route, verdict = self._metrics, exchange.api.name, exchange.verdict
         counted = verdict is not None and bool(verdict.count)
-        metrics.requests(route, outcome, refusal.code.value if refusal else "none").inc()
+        metrics.requests[route, outcome, refusal.code.value if refusal else "none"] += 1
         if exchange.sender.name is not None:
-            metrics.client_requests(exchange.sender.name, outcome).inc()
+            metrics.client_requests[exchange.sender.name, outcome] += 1
         if counted and outcome != "checked":
-            metrics.prompt_tokens(route).observe(exchange.count.longest)
+            metrics.prompt_tokens.observe(route, exchange.count.longest)
             if isinstance(verdict, Admit) and verdict.output:
-                metrics.output_limits(route, verdict.output.action).inc()
+                metrics.output_limits[route, verdict.output.action] += 1
         if exchange.count_seconds is not None:
-            metrics.count_seconds(route).observe(exchange.count_seconds)
+            metrics.count_seconds.observe(route, exchange.count_seconds)
         if exchange.sent_at is not None:
-            metrics.upstream_seconds(route).observe(ended_at - exchange.sent_at)
+            metrics.upstream_seconds.observe(route, ended_at - exchange.sent_at)
             if not counted and exchange.request.method == "POST":
-                metrics.uncounted_posts(route).inc()
+                metrics.uncounted_posts[route,] += 1
 
 
 def _fields(

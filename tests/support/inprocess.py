@@ -70,7 +70,7 @@ class Proxy:
         with environment(env):
             settings = cli.settings_from(cli.parse_arguments([str(flag) for flag in flags])[1])
             self.gate = await exits.enter_async_context(open_gate(settings))
-        self.app = App(self.gate)
+            self.app = App(self.gate)
         # The test server always cancels the handler of a client that leaves.
         options = {key: one for key, one in SERVER_OPTIONS.items() if key != "handler_cancellation"}
         server = await raw_server(self.app.handle, **options)
