@@ -29,6 +29,7 @@ def _read_chat(body: JsonObject) -> Job[Chat]:
         parts = message["content"] if isinstance(message.get("content"), list) else ()
         if any(isinstance(part, dict) and str(part.get("type")).endswith("_url") for part in parts):
             raise uncountable("messages", "the server's count leaves out images and sound")
+    chat.check_legacy_fields(body, body["messages"])
     request = {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
     return Job([Chat(request)], "messages", chat.output_limit(body), model=body.get("model"))
 

@@ -149,6 +149,8 @@ class Watch:
             self._apply(Unwell(ailing.backend, ailing.reason, ailing.spared))
         except Refusal as refusal:
             if refusal.code is Code.UPSTREAM_TIMEOUT:
+                if probe.in_doubt:
+                    self.doubt()  # the harder look is still owed
                 self._apply(Slow(refusal.message, await self._is_silent(probe.asking)))
             else:
                 self._apply(Lost(refusal.message))

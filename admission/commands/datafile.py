@@ -74,7 +74,9 @@ class DataFile:
     def _document(self, raw: bytes) -> Iterator[Row]:
         try:
             value = json.loads(raw)
-        except (json.JSONDecodeError, RecursionError) as error:
+        except UnicodeDecodeError:
+            raise self._not_text() from None
+        except (ValueError, RecursionError) as error:
             raise BadSetting(
                 f"{self.name} is neither one JSON array nor one JSON object on each line: {error}"
             ) from None

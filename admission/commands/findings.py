@@ -43,7 +43,10 @@ class Findings:
     @property
     def is_whole(self) -> bool:
         prompts = sum(self.tally.values())
-        return 0 < prompts == self.tally["whole"] and not (self.against and self.against.missing)
+        if not self.against:
+            return 0 < prompts == self.tally["whole"]
+        # If every record arrived, then the requests that were never read were sent again.
+        return prompts - self.run.unread == self.tally["whole"] and not self.against.missing
 
     @property
     def verdict(self) -> str:

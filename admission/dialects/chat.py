@@ -1,5 +1,6 @@
 """/v1/chat/completions and its batch form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from admission.counting.prompts import Chat
@@ -21,6 +22,7 @@ TEMPLATE_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
+_ASSISTANTS_FIELDS = ("tool_calls", "reasoning", "reasoning_content")
 _BOTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
 
@@ -59,7 +61,8 @@ def chat_prompt(messages: Any, options: JsonObject) -> Chat:
 
 def _message(message: JsonObject, index: int) -> JsonObject:
     if len(message) > 2 or "content" not in message:
-        _check_nothing_dropped(message, index)
+        others = () if message.get("role") == "assistant" else _ASSISTANTS_FIELDS
+        _check_unread(message, index, ("refusal", *others))
     content = message.get("content")
     for part in (*(content if isinstance(content, list) else ()), message.get("reasoning")):
         if isinstance(part, dict) and part.get("type") == "prompt_embeds":
@@ -74,13 +77,22 @@ def _message(message: JsonObject, index: int) -> JsonObject:
     return renamed
 
 
-def _check_nothing_dropped(message: JsonObject, index: int) -> None:
+def check_legacy_fields(body: JsonObject, turns: Sequence[JsonObject]) -> None:
+    """For a server whose other fields are read in its own way. None of them reads these."""
+    _check_functions(body)
+    for index, message in enumerate(turns):
+        _check_unread(message, index, ["refusal"])
+
+
+def _check_functions(body: JsonObject) -> None:
+    if body.get("functions"):
+        raise dropped("functions", "it reads only the newer form", "Send them in `tools`.")
+
+
+def _check_unread(message: JsonObject, index: int, unread: Sequence[str]) -> None:
     if message.get("function_call"):
         what = "it reads only the newer form of a call"
         raise dropped(f"messages[{index}].function_call", what, "Send it in `tool_calls`.")
-    unread = ["refusal"]
-    if message.get("role") != "assistant":
-        unread += ["tool_calls", "reasoning", "reasoning_content"]
     for field in unread:
         if message.get(field):
             what = "it does not read that field in a message of this role"
@@ -88,8 +100,7 @@ def _check_nothing_dropped(message: JsonObject, index: int) -> None:
 
 
 def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
-    if body.get("functions"):
-        raise dropped("functions", "it reads only the newer form", "Send them in `tools`.")
+    _check_functions(body)
     return Job(
         prompts, "messages", output_limit(body), truncation(body, prompts), body.get("model")
     )

@@ -5,7 +5,7 @@ Ledgers store these, so what this module computes for a given body must never ch
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from admission.jsonbody import JsonObject
@@ -31,12 +31,16 @@ def fingerprints(body: JsonObject, fields: Iterable[str]) -> list[str]:
     if query := next((name for name in _QUERIES if name in content), None):
         queries = _each(content.pop(query))
         documents = _each(next((content.pop(name) for name in _DOCUMENTS if name in content), None))
-        if len(queries) == len(documents) > 1:
-            pairs = zip(queries, documents, strict=True)
-            return [_sharing(content | {"query": one}, [other])[0] for one, other in pairs]
-        return _sharing(content | {"query": queries[0]}, documents)
-    field = next((name for name in _PROMPTS if name in content), None)
-    return [_of_prompt(prompt, content) for prompt in _prompts(content.pop(field))] if field else []
+        head = _of_json(content)
+        heads = [_of_json([head, one]) for one in queries]
+        return [_of_json([heads[at % len(heads)], one]) for at, one in enumerate(documents)]
+    if not (field := next((name for name in _PROMPTS if name in content), None)):
+        return []
+    prompts = _prompts(content.pop(field))
+    # What they share is digested once, since there may be thousands of them.
+    told = [_text(content.pop(name)) for name in ("instructions", "system") if name in content]
+    around = _of_json([told, content]) if told or content else None
+    return [_of_prompt(prompt, around) for prompt in prompts]
 
 
 def plain_text(body: JsonObject, fields: Iterable[str]) -> str | None:
@@ -72,20 +76,11 @@ def _sharing(shared: JsonObject, parts: list[Any]) -> list[str]:
     return [_of_json([head, part]) for part in parts[:_MOST]]
 
 
-def _of_prompt(prompt: Any, around: JsonObject) -> str:
+def _of_prompt(prompt: Any, around: str | None) -> str:
     plain = _plain(prompt)
-    if isinstance(plain, str) and not around:
-        return _of_text(plain)
     if isinstance(plain, list) and plain and isinstance(plain[0], int):
         return of_ids(plain)
-    turns = plain if isinstance(plain, list) else [{"role": "user", "content": plain}]
-    rest = dict(around)
-    system = [{"role": "system", "content": _text(rest.pop(name))} for name in _system(around)]
-    return _of_json([[*system, *turns], rest])
-
-
-def _system(around: JsonObject) -> Iterator[str]:
-    return (name for name in ("instructions", "system") if name in around)
+    return _of_text(plain) if isinstance(plain, str) and not around else _of_json([around, plain])
 
 
 def _plain(prompt: Any) -> Any:

@@ -31,6 +31,8 @@ class Refused:
 class Outcomes:
     def __init__(self) -> None:
         self.requests = self.inexact = self.hit_output_limit = self.torn_lines = 0
+        # Requests that failed before their bodies were read, as in an overload.
+        self.unread = 0
         self.has_token_ids = False
         # Each distinct server and set of limits that was in force, in order.
         self.settings: list[JsonObject] = []
@@ -91,6 +93,7 @@ class Outcomes:
         self.last_time = max(self.last_time, line["time"])
         # A body that was never read is a prompt that nothing can show to have been sent again.
         keys = [_key(one) for one in line["prompts"]] or [-self.requests]
+        self.unread += not line["prompts"] and line["verdict"] != "refused"
         self.has_token_ids |= any(one.startswith(IDS) for one in line["prompts"])
         sizes = line["tokens"]
         if len(sizes) != len(keys):

@@ -107,6 +107,19 @@ async def test_a_retry_after_a_503_mends_the_run(serve, start, ledger):
     assert (await report(ledger))["ok"]
 
 
+async def test_only_against_can_show_that_an_overloaded_request_came_again(
+    recording, ledger, tmp_path
+):
+    proxy = await recording()
+    proxy.app.capacity.max_requests = 0
+    assert (await proxy.post(CHAT, chat())).code == "overloaded"
+    proxy.app.capacity.max_requests = 1
+    await proxy.post(CHAT, chat())
+    (tmp_path / "data.jsonl").write_text(json.dumps(chat()))
+    assert not (await report(ledger))["ok"]
+    assert (await report(ledger, "--against", tmp_path / "data.jsonl"))["ok"]
+
+
 async def test_against_names_the_records_that_the_client_cut(recording, ledger, tmp_path, vllm):
     rows = {"short": words(9), "as ids": words(10), "cut": words(80), "cut ids": words(81)}
     data = tmp_path / "data.jsonl"

@@ -64,9 +64,12 @@ _SOUND = {
 ROUTES = sorted({*_SOUND, *(case["path"] for case in RECORDED)})
 
 
+def damaged_requests(path):
+    return damaged(_SOUND.get(path, []) + [one["body"] for one in RECORDED if one["path"] == path])
+
+
 @st.composite
-def damaged_requests(draw, path):
-    sound = _SOUND.get(path, []) + [case["body"] for case in RECORDED if case["path"] == path]
+def damaged(draw, sound):
     root = [json.loads(json.dumps(draw(st.sampled_from(sound))))]
     for _ in range(draw(st.integers(0, 3))):
         holder, key = draw(st.sampled_from(list(_places(root))))

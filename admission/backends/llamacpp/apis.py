@@ -28,6 +28,7 @@ class Call:
 
 
 def read_chat(body: JsonObject) -> Job[Call]:
+    chat.check_legacy_fields(body, objects(body.get("messages"), "messages"))
     return _conversation(body, body, "messages", _output(body, LIMIT_FIELDS, "max_tokens"))
 
 

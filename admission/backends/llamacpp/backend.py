@@ -81,11 +81,14 @@ class LlamaCpp(Backend):
         return _SLOT_API if is_slot else super().match(raw_path, path)
 
     def read(self, api: Api, body: JsonObject) -> Job[Any]:
-        if _NEWER_LIMIT in body and self.site.may_run:
-            if _NEWER_LIMIT not in self.reads:
-                raise Lesson(partial(self._learn_newer_limit, str(body.get("model"))))
-            if not self.reads[_NEWER_LIMIT]:
-                del body[_NEWER_LIMIT]
+        job = super().read(api, body)
+        if not (job.output and _NEWER_LIMIT in job.output.fields and self.site.may_run):
+            return job
+        if _NEWER_LIMIT not in self.reads:
+            raise Lesson(partial(self._learn_newer_limit, str(body.get("model"))))
+        if self.reads[_NEWER_LIMIT]:
+            return job
+        del body[_NEWER_LIMIT]
         return super().read(api, body)
 
     def tally(self, api: Api, job: Job[Any], caller: Caller, size: int) -> Tally:
@@ -101,8 +104,7 @@ class LlamaCpp(Backend):
             "ignore_eos": True,
         }
         answer = await self.calls.send("/completion", encode(request), caller)
-        # A server that only embeds answers 501, or 500 in some builds.
-        if answer.status not in (200, 500, 501):
+        if answer.status != 200:
             raise self.calls.blame("/completion", answer, caller)
         self.reads[_NEWER_LIMIT] = answer.body.get("tokens_predicted") == 1
 

@@ -1,33 +1,25 @@
-"""Ollama, counted by a preflight: the request itself, with cutting off and one token of output.
+"""Ollama: how it is recognised, its routes, and the releases that can be guarded."""
 
-The model keeps the prompt that the preflight read, so the real request does not read it again.
-"""
-
-import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
-from admission import workers
 from admission.backends.base import OTHER, Ailing, Backend, Probe, Tally
 from admission.backends.ollama import anthropic, native, openai
 from admission.backends.ollama.lengths import Lengths
-from admission.backends.ollama.native import Native
-from admission.counting.calls import CountingCalls, map_bounded
+from admission.backends.ollama.preflight import Preflight
+from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Caller
 from admission.dialects import envelopes
-from admission.errors import Code, Refusal, uncountable
-from admission.jsonbody import JsonObject, encode
+from admission.errors import uncountable
+from admission.jsonbody import JsonObject
 from admission.model import Api, Job
-from admission.policy.limits import UNLIMITED, Count, Window
+from admission.policy.limits import UNLIMITED
 
 # Before this, `truncate: false` is ignored, and a preflight gives the count after the cut.
 OLDEST = (0, 12, 6)
 # Before this, /v1/responses and /v1/messages make another chat than the one that is counted.
 _SAME_TRANSLATIONS_FROM = (0, 23, 4)
-_TOO_LONG = re.compile(r"exceeds? (?:the |maximum |available )*context|exceed_context_size")
-_TRUE_SIZE = re.compile(r'n_prompt_tokens\\?":\s*(\d+)')
 _MANAGEMENT = ("pull", "push", "show", "create", "copy", "delete", "me", "signout")
 _MANAGEMENT_APIS = tuple(
     Api(name=f"/api/{name}", envelope=envelopes.plain, runs_prompts=False)
@@ -78,18 +70,14 @@ class Ollama(Backend):
             models=await _read_models(probe, origin),
             version=version,
             calls=calls,
-            lengths=Lengths(calls),
+            lengths=Lengths(calls, probe.site),
         )
-        if version < OLDEST:
-            reason = (
-                f"Ollama {_dotted(version)} ignores `truncate`, so what it cuts cannot be seen; "
-                f"upgrade it to {_dotted(OLDEST)} or later"
-            )
+        if reason := _why_unguardable(version):
             raise Ailing(found, reason, spared=(*_MANAGEMENT_APIS, _BLOBS_API))
         return found
 
     async def recheck(self, probe: Probe) -> Self | None:
-        if self.version < OLDEST:
+        if _why_unguardable(self.version):
             return await self.find(probe, self.origin)
         if await _read_version(probe, self.origin) != self.version:
             return None
@@ -108,91 +96,19 @@ class Ollama(Backend):
         return super().read(api, body)
 
     def tally(self, api: Api, job: Job[Any], caller: Caller, size: int) -> Tally:
-        return _Preflight(self, job.prompts, caller)
+        true_size = job.needs_true_size or caller.reach == UNLIMITED
+        return Preflight(self.calls, self.lengths, job.prompts, caller, true_size=true_size)
 
 
-class _Preflight(Tally):
-    def __init__(self, ollama: Ollama, prompts: Sequence[Native], caller: Caller) -> None:
-        self._ollama = ollama
-        self._caller = caller
-        self._path = prompts[0].path
-        requests = [_as_preflight(prompt) for prompt in prompts]
-        self._payloads = [encode(request) for request in requests]
-        # The same with no input, which only loads the model.
-        kept = ("model", "options", "keep_alive", "shift", "stream")
-        self._load = encode({key: requests[0][key] for key in kept if key in requests[0]})
-        self.weight = sum(map(len, self._payloads)) + len(self._load)
-
-    async def finish(self) -> tuple[Count, Window]:
-        ollama, caller = self._ollama, self._caller
-        entry = await ollama.lengths.find_model(caller)
-        counted = await map_bounded(self._count, self._payloads)
-        fallback = ollama.site.settings.max_model_len
-        load = json.loads(self._load)
-        window = await ollama.lengths.window(entry, load, self._path, caller, fallback)
-        if None not in counted:
-            lengths = tuple(length or 0 for length in counted)
-            return Count(lengths, sum(lengths)), window
-        index = counted.index(None)
-        size = await self._size_of(self._payloads[index]) if caller.reach == UNLIMITED else 0
-        bound = Count.lower_bound(max(size, window.model_len + 1), index)
-        return replace(bound, at_least=size <= window.model_len), window
-
-    async def _count(self, payload: bytes) -> int | None:
-        """None if the prompt is longer than the context."""
-        calls = self._ollama.calls
-        answer = await calls.send(self._path, payload, self._caller)
-        if answer.status in (400, 500) and _TOO_LONG.search(answer.complaint):
-            found = _TRUE_SIZE.search(answer.complaint)
-            return int(found[1]) if found else None
-        if answer.status == 501:  # the model does not embed
-            raise Refusal(Code.INVALID_REQUEST, answer.complaint, param="model")
-        if answer.status != 200:
-            raise calls.blame(self._path, answer, self._caller)
-        # Go leaves out a count of 0, which only an empty text to embed can have.
-        length = answer.body.get("prompt_eval_count", 0 if self._path == "/api/embed" else None)
-        if not isinstance(length, int):
-            raise calls.failed(self._path, "answered with no count")
-        return length
-
-    async def _size_of(self, payload: bytes) -> int:
-        """The size of a prompt that does not fit, to within a token. It costs a whole window.
-
-        The `context` that /api/generate returns lists the prompt uncut, and then the output.
-        """
-        calls, request = (
-            self._ollama.calls,
-            await workers.run(len(payload), lambda: json.loads(payload)),
+def _why_unguardable(version: tuple[int, ...]) -> str | None:
+    if version < OLDEST:
+        return (
+            f"Ollama {_dotted(version)} ignores `truncate`, so what it cuts cannot be seen; "
+            f"upgrade it to {_dotted(OLDEST)} or later"
         )
-        if self._path == "/api/embed" or request.get("raw"):
-            return 0
-        rendering = encode({**request, "_debug_render_only": True})
-        shown = (await calls.ask(self._path, rendering, self._caller)).get("_debug_info") or {}
-        text = {"prompt": shown.get("rendered_template"), "template": "{{ .Prompt }}"}
-        answer = await calls.send(
-            "/api/generate", encode(json.loads(self._load) | text), self._caller
-        )
-        return len(answer.body.get("context") or ()) - 1
-
-
-def _as_preflight(prompt: Native) -> JsonObject:
-    """It keeps the client's options, since any that differed could make the model reload."""
-    request = {**prompt.request, "truncate": False}
-    if prompt.path != "/api/embed":
-        options = {**(request.get("options") or {}), "num_predict": 1}
-        request |= {"stream": False, "options": options}
-    if _unloads(request.get("keep_alive")):
-        del request["keep_alive"]
-    return request
-
-
-def _unloads(keep_alive: Any) -> bool:
-    """Whether it is so short that the model could be gone before the real request comes."""
-    if isinstance(keep_alive, str):
-        return not re.match(r"-.*[1-9]", keep_alive) and not re.search(
-            r"[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))", keep_alive
-        )
-    return isinstance(keep_alive, int | float) and 0 <= keep_alive < 1
+    if version == (0, 30, 0):
+        return "Ollama 0.30.0 leaves cached tokens out of its counts; use any other release"
+    return None
 
 
 async def _read_version(probe: Probe, origin: str) -> tuple[int, ...] | None:

@@ -1,14 +1,19 @@
 """The context length that a request will run with, which Ollama reports only in pieces."""
 
 import re
+from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from admission.backends.base import Site
 from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Caller
 from admission.errors import uncountable
 from admission.jsonbody import JsonObject, encode
 from admission.policy.limits import UNLIMITED, Window
+
+Load = Callable[[], Awaitable[object]]
 
 _DEFAULT_PARTS = re.compile(r"^(?:https?://)?(?:registry\.ollama\.ai/)?(?:library/)?")
 _LEAST_CONTEXT = 4
@@ -24,15 +29,19 @@ class _Modelfile:
 
 
 class Lengths:
-    def __init__(self, calls: CountingCalls) -> None:
+    def __init__(self, calls: CountingCalls, site: Site) -> None:
         self._calls = calls
+        self._site = site
+        # The lengths that clients have lately asked for by themselves.
+        self._asked: deque[int] = deque(maxlen=256)
         # By digest, which changes with a model's Modelfile.
         self._modelfiles: dict[str, _Modelfile] = {}
         # The length that the server last gave each model that has none of its own.
         self._defaults: dict[str, int] = {}
 
-    async def find_model(self, caller: Caller) -> JsonObject:
+    async def find_model(self, caller: Caller, num_ctx: int | None) -> JsonObject:
         """The model's entry in the server's list, or {}. It must be one that runs here."""
+        self._asked.extend([num_ctx] if num_ctx else [])
         name = _full_name(caller.model or "")
         listed = _entries(await self._calls.ask("/api/tags", None, caller))
         digests = {str(entry.get("digest")) for entry in listed}
@@ -45,16 +54,16 @@ class Lengths:
         return entry
 
     async def window(
-        self, entry: JsonObject, load: JsonObject, path: str, caller: Caller, fallback: int | None
+        self, entry: JsonObject, num_ctx: int | None, load: Load, caller: Caller
     ) -> Window:
-        """For a model that a preflight has just loaded. `load` on `path` would load it again."""
+        """For a model that a preflight has just loaded. `load` loads it so again."""
         modelfile = await self._modelfile(entry, caller)
-        asked = (load.get("options") or {}).get("num_ctx")
-        if isinstance(asked, int | float):
-            length: int | None = max(int(asked), _LEAST_CONTEXT)
+        length = modelfile.num_ctx if num_ctx is None else max(num_ctx, _LEAST_CONTEXT)
+        if length:
+            self._asked.append(min(length, modelfile.trained))
         else:
             length = (
-                modelfile.num_ctx or await self._default(modelfile, load, path, caller) or fallback
+                await self._default(modelfile, load, caller) or self._site.settings.max_model_len
             )
         if length is None:
             raise uncountable(
@@ -80,23 +89,24 @@ class Lengths:
             self._modelfiles[str(digest)] = modelfile
         return modelfile
 
-    async def _default(
-        self, modelfile: _Modelfile, load: JsonObject, path: str, caller: Caller
-    ) -> int | None:
+    async def _default(self, modelfile: _Modelfile, load: Load, caller: Caller) -> int | None:
         """/api/ps gives the length as the latest request set it, which may be another client's.
 
-        So a length is believed once two readings in a row agree.
+        A new length is believed once it has been read twice, and no client has asked for it. If
+        none is, the least that was seen is safe.
         """
-        name = _full_name(caller.model)
+        name, seen = _full_name(caller.model), list[int]()
         for _ in range(_READINGS):
             running = _entries(await self._calls.ask("/api/ps", None, caller))
-            length = _running_length(running, name, modelfile)
-            if length and length == self._defaults.get(name):
-                return length
-            if length:
-                self._defaults[name] = length
-            await self._calls.ask(path, encode(load), caller)
-        return None
+            if length := _running_length(running, name, modelfile):
+                if length == self._defaults.get(name) or (
+                    length in seen and length not in self._asked
+                ):
+                    self._defaults[name] = length
+                    return length
+                seen.append(length)
+            await load()
+        return min(filter(None, (*seen, self._defaults.get(name))), default=None)
 
 
 def _running_length(running: list[JsonObject], name: str, modelfile: _Modelfile) -> int | None:

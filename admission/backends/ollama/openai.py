@@ -22,6 +22,7 @@ _WEB_SEARCH_FROM = (0, 32, 10)
 def read_chat(body: JsonObject) -> Job[Native]:
     with in_the_form_of("OpenAI chat", "messages"):
         given = [fields(message) for message in body.get("messages") or ()]
+        chat.check_legacy_fields(body, given)
         names = {call["id"]: call["function"]["name"] for one in given for call in _calls(one)}
         messages = [made for message in given for made in _chat_messages(message, names)]
         reasoning = body.get("reasoning")

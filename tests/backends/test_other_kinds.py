@@ -1,0 +1,162 @@
+"""Ollama, llama.cpp, SGLang and TEI in the cases that tests/real cannot arrange or does not reach.
+
+The replies here are cut down from those of the real servers.
+"""
+
+import pytest
+from aiohttp import web
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from admission.backends.kinds import KINDS
+from admission.errors import Refusal
+from admission.jsonbody import encode
+from admission.ledger.fingerprint import fingerprints
+from tests.support import agents
+from tests.support.arbitrary import damaged, damaged_requests
+from tests.support.requests import CHAT, COMPLETIONS, chat, completion
+from tests.support.servers import words
+
+NATIVE = "/api/chat"
+
+
+@pytest.fixture
+async def ollama(aiohttp_raw_server):
+    listed = {"name": "smol:latest", "digest": "d", "context_length": 256}
+    pages = {
+        "/api/version": {"version": "0.32.15"},
+        "/v1/models": {"data": [{"id": "smol:latest"}]},
+        "/api/tags": {"models": [listed]},
+        "/api/ps": {"models": [listed]},
+        "/api/show": {"parameters": "num_predict 40"},
+        NATIVE: {"prompt_eval_count": 10},
+    }
+
+    async def answer(request):
+        if request.path == NATIVE and (body := await request.json()).get("messages"):
+            server.chats.append(body)
+            if server.replies:
+                reply, status = server.replies.pop(0)
+                return web.json_response(reply, status=status)
+        return web.json_response(
+            pages.get(request.path), status=200 if request.path in pages else 404
+        )
+
+    server = await aiohttp_raw_server(answer)
+    server.url, server.pages = f"http://127.0.0.1:{server.port}", pages
+    server.chats, server.replies = [], []
+    return server
+
+
+@pytest.mark.parametrize(
+    ("keep_alive", "kept"), [(0, False), ("0s", False), ("5ms", False), ("10m", True), (-1, True)]
+)
+async def test_the_preflight_keeps_what_would_reload_and_drops_what_would_unload(
+    serve, ollama, keep_alive, kept
+):
+    body = chat(options={"num_batch": 8}, shift=False, keep_alive=keep_alive)
+    assert (await (await serve(ollama)).post(NATIVE, body)).status == 200
+    preflight, real = ollama.chats
+    assert real == body | {"options": {"num_batch": 8, "num_predict": 40}}
+    assert preflight.pop("keep_alive", None) == (keep_alive if kept else None)
+    assert preflight == chat(
+        options={"num_batch": 8, "num_predict": 1}, shift=False, truncate=False, stream=False
+    )
+
+
+async def test_a_later_ollama_gives_the_true_size_in_its_error(serve, ollama):
+    said = '{"error":{"type":"exceed_context_size_error","n_prompt_tokens":700,"n_ctx":256}}'
+    ollama.replies = [({"error": said}, 400)]
+    reply = await (await serve(ollama)).post(NATIVE, chat())
+    assert (reply.code, reply.longest, len(ollama.chats)) == ("context_length_exceeded", 700, 1)
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [
+        ('option "num_ctx" must be of type integer', (400, "invalid_request")),
+        ("llama runner process has terminated", (502, "count_failed")),
+        ('exceeds the context {"n_prompt_tokens":100}', (422, "context_length_exceeded")),
+    ],
+)
+async def test_whose_fault_a_failed_preflight_is(serve, ollama, said, outcome):
+    ollama.replies = [({"error": said}, 500)]
+    assert (await (await serve(ollama)).post(NATIVE, chat())).outcome == outcome
+
+
+async def test_another_clients_length_is_not_taken_for_the_servers(serve, ollama):
+    proxy, most = await serve(ollama), {"num_predict": 247}
+    assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
+    ollama.pages["/api/ps"] = {"models": [{"name": "smol:latest", "context_length": 8192}]}
+    assert (await proxy.verdict(NATIVE, chat(options=most | {"num_ctx": 8192})))["admit"]
+    assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
+
+
+async def test_the_release_that_miscounts_is_never_ready(serve, ollama):
+    ollama.pages["/api/version"] = {"version": "0.30.0"}
+    assert await (await serve(ollama, ready=False)).wait_not_ready("cached tokens")
+
+
+async def test_the_old_form_of_tools_is_refused_on_ollama_too(serve, ollama):
+    assert (
+        await (await serve(ollama)).post(CHAT, chat(functions=[{}]))
+    ).code == "truncation_refused"
+
+
+async def test_an_ollama_reply_that_is_billed_below_its_preflight_is_withheld(serve, ollama):
+    ollama.replies = [({"prompt_eval_count": size}, 200) for size in (10, 9)]
+    assert (await (await serve(ollama)).post(NATIVE, chat())).outcome == (502, "count_mismatch")
+
+
+@pytest.mark.parametrize(
+    "entry", [{"remote_host": "elsewhere"}, {"details": {"format": "safetensors"}}]
+)
+async def test_a_model_that_ollama_does_not_run_itself_is_sent_nothing(serve, ollama, entry):
+    ollama.pages["/api/tags"]["models"][0] |= entry
+    assert (await (await serve(ollama)).post(NATIVE, chat())).code == "uncountable"
+    assert ollama.chats == []
+
+
+async def test_sglang_has_its_own_length_and_its_own_reading(serve, vllm):
+    vllm.answer(
+        "/v1/models", {"data": [{"id": "smol", "owned_by": "sglang", "max_model_len": 1024}]}
+    )
+    vllm.answer("/server_info", {"max_req_input_len": 594})
+    proxy = await serve(vllm)
+    assert (await proxy.limits())["server"] == "sglang"
+    replies = [await proxy.post(COMPLETIONS, completion(words(size))) for size in (593, 594)]
+    assert [reply.status for reply in replies] == [200, 422]
+    sent = chat(messages=[{"role": "assistant", "reasoning_content": "So."}], tool_choice="none")
+    await proxy.post(CHAT, sent | {"add_generation_prompt": False})
+    assert vllm.received("/tokenize")[-1].json == sent
+    assert (await proxy.post(CHAT, chat(input_ids=[1]))).code == "uncountable"
+    for method in "POST", "PUT":
+        assert (await proxy.send(method, "/generate", b"{}")).code == "route_not_guarded"
+
+
+async def test_tei_is_named_as_unsupported(serve, vllm):
+    vllm.answer("/v1/models", {}, 404)
+    vllm.answer("/info", {"max_input_length": 512})
+    proxy = await serve(vllm, ready=False)
+    assert "not supported" in await proxy.wait_not_ready("TEI")
+    assert (await proxy.post("/embed", {"inputs": "a"})).outcome == (503, "not_ready")
+
+
+_BODIES = st.one_of(
+    *map(damaged_requests, (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/v1/embeddings")),
+    damaged([agents.codex(), agents.claude_code(), agents.openai_agent()]),
+    damaged([chat(options={"num_ctx": 9}), {"query": "a", "documents": ["b"]}, {"texts": ["a"]}]),
+)
+_APIS = list(dict.fromkeys(api for kind in KINDS for api in kind.apis if api.read))
+
+
+@settings(max_examples=400)
+@given(_BODIES)
+def test_every_api_of_every_server_reads_arbitrary_json_or_blames_the_client(raw):
+    for api in _APIS:
+        try:
+            body = api.parse(raw)
+            assert all(map(str.isascii, fingerprints(body, api.content)))
+            encode(api.read(body).model)
+        except Refusal as refusal:
+            assert refusal.blames_client  # noqa: PT017 (a body may also be read without one)
