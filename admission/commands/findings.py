@@ -82,7 +82,7 @@ class Findings:
                 "have cut them to that length before it sent them; check with --against."
             )
         if self.run.inexact:
-            found.append(f"{self.run.inexact:,} requests had a count that is marked inexact.")
+            found.append(f"Requests that were forwarded on an inexact count: {self.run.inexact:,}.")
         if self.run.torn_lines:
             found.append(f"Lines of the ledger that were cut short: {self.run.torn_lines}.")
         return found

@@ -88,7 +88,7 @@ class Outcomes:
 
     def _add_request(self, line: RequestLine) -> None:
         self.requests += 1
-        self.inexact += line["exact"] is False
+        self.inexact += line["exact"] is False and line["verdict"] != "refused"
         self.first_time = min(self.first_time or line["time"], line["time"])
         self.last_time = max(self.last_time, line["time"])
         # A body that was never read is a prompt that nothing can show to have been sent again.

@@ -259,3 +259,13 @@ def test_the_page_stands_alone_and_keeps_a_records_id_as_text(tmp_path):
     assert ">This run was not whole</h1>" in html
     assert (html.count("<rect"), "&lt;script&gt;" in html) == (11, True)
     assert not [outside for outside in ("<script", "src=", "href=", "url(") if outside in html]
+
+
+def test_a_refusals_lower_bound_is_not_reported_as_an_inexact_count(ledger):
+    def warned(verdict):
+        line = next(one for one in entries(SAMPLE, "request") if one["verdict"] == verdict)
+        lines = [entries(SAMPLE, "run")[-1], line | {"exact": False}]
+        ledger.write_text("".join(json.dumps(one) + "\n" for one in lines))
+        return any("inexact" in warning for warning in report_now(ledger)["warnings"])
+
+    assert (warned("admitted"), warned("refused")) == (True, False)
