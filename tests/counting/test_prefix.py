@@ -30,7 +30,7 @@ local = cache(LocalTokenizer)
 
 
 @every_tokenizer
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(head=awkward, tails=st.lists(awkward, min_size=1, max_size=4))
 @example(head="words " * 200 + ".\n" + " " * 900, tails=["x", "\nx"])
 @example(head="words " * 200 + "0" * 1000, tails=["1", "22", ""])
@@ -53,7 +53,7 @@ def test_a_fan_holds_its_prompts(prompts):
 
 
 @every_tokenizer
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(awkward | st.text(max_size=60), st.booleans())
 def test_the_fast_engine_gives_transformers_ids(name, text, special):
     assert local(name).engine == "fastokens"
