@@ -1,6 +1,9 @@
 """Render a conversation with the tokenizer's chat template."""
 
+import json
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -9,19 +12,20 @@ from admission.counting.conversation import Conversation, Feature, Style, Unsupp
 from admission.counting.probes import PROBES
 from admission.counting.prompts import Chat
 
-# transformers passes these to the template as they are.
-_PLAIN = frozenset({Feature.CHAT, Feature.SPECIAL_TOKENS, Feature.CONTENT_PARTS})
-
 
 class ChatTemplate:
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         source = str(pretrained.chat_template)
         self.knows_developer = '"developer"' in source or "'developer'" in source
+        # transformers passes a chat to the template as it is, unless it has one of these.
+        self._rewritten = {Feature.OPEN_TURN, Feature.OTHER}
+        if re.search(r"\bthinking\b", source):  # the name under which it repeats the reasoning
+            self._rewritten.add(Feature.REASONING)
         self._shortcut = self._find_shortcut()
 
     def render(self, chat: Conversation) -> str:
-        if self._shortcut and chat.features <= _PLAIN:
+        if self._shortcut and not chat.features & self._rewritten:
             try:
                 return self._shortcut(chat)
             except Exception:
@@ -37,28 +41,35 @@ class ChatTemplate:
         )
 
     def _find_shortcut(self) -> Callable[[Conversation], str] | None:
-        """Call Jinja directly, if that agrees: for a short chat, the way there costs the most."""
+        """Call Jinja directly, if that agrees: the way there costs more than the rendering."""
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        # transformers has its own, which writes other text. Using this one must fail.
-        jinja.filters["tojson"] = _not_the_same_filter
+        # As in transformers. Jinja's own filter sorts the keys and escapes HTML.
+        jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         try:
             template = jinja.from_string(self._pretrained.get_chat_template())
-            fixed = {**jinja.globals, **self._pretrained.special_tokens_map}
-            fixed |= {"tools": None, "documents": None, "add_generation_prompt": True}
-
-            def shortcut(chat: Conversation) -> str:
-                names = {**fixed, "messages": chat.messages}
-                return "".join(template.root_render_func(template.new_context(names, shared=True)))
-
-            chats = [one for one in PROBES[Feature.CHAT] if isinstance(one, Chat)]
-            probes = [prepare(one, Style()) for one in chats]
-            agrees = all(shortcut(probe) == self._render_in_full(probe) for probe in probes)
         except Exception:
             return None
+        fixed = {**jinja.globals, **self._pretrained.special_tokens_map}
+        fixed |= {"tools": None, "documents": None}
+
+        def shortcut(chat: Conversation) -> str:
+            names = {**fixed, **chat.options, "messages": chat.messages}
+            return "".join(template.root_render_func(template.new_context(names, shared=True)))
+
+        probes = (one for some in PROBES.values() for one in some if isinstance(one, Chat))
+        chats = (prepare(one, Style()) for one in probes)
+        agrees = all(
+            _attempt(shortcut, chat) in (None, _attempt(self._render_in_full, chat))
+            for chat in chats
+            if not chat.features & self._rewritten
+        )
         return shortcut if agrees else None
 
 
-def _not_the_same_filter(*arguments: object, **options: object) -> str:
-    raise Unsupported
+def _attempt(render: Callable[[Conversation], str], chat: Conversation) -> str | None:
+    try:
+        return render(chat)
+    except Exception:
+        return None
