@@ -16,10 +16,11 @@ from bench.latency import chat
 from bench.processes import Server, free_port, proxy, python
 from bench.text import Writer
 
-_ROUNDS = 15
-_SECONDS = 2
+# Many short turns, so that a drift in the machine's speed befalls all the contenders alike.
+_ROUNDS = 30
+_SECONDS = 1
 # More than the proxy can take in one round, so it never sees one twice.
-_BODIES = 12_000
+_BODIES = 6_000
 # A bill of 0 is read and then passed over, and any other fixed bill would be a mismatch.
 _REPLY = json.dumps(
     {"choices": [{"message": {"content": "x" * 200}}], "usage": {"prompt_tokens": 0}}
@@ -75,7 +76,7 @@ def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, fl
             (folder / "bodies").write_bytes(b"\n".join(bodies))
             for name, server in contenders.items():
                 rates[name].append(_load(server, folder))
-    return {name: statistics.median(found) for name, found in rates.items()}
+    return {name: statistics.geometric_mean(found) for name, found in rates.items()}
 
 
 def _share_out_cores(behind: Server, contenders: list[Server], stack: ExitStack) -> None:

@@ -50,7 +50,8 @@ def test_the_count_is_the_bill(proxy, server, path, spelling):
     if path in NEW_ROUTES and not server.is_new:
         assert proxy.post(path, chat(input="Hi", max_tokens=1)).status == 404
     else:
-        check_counts_equal_bills(proxy, path, spelling)
+        # A Messages stream has no bill if its first token is only part of a character.
+        check_counts_equal_bills(proxy, path, spelling, streams=path != "/v1/messages")
 
 
 @pytest.mark.parametrize("prompt", [[1, 2, 3], ["a", 5, "b c"], [5, "b"]])
@@ -130,13 +131,13 @@ def test_doctor_and_check(proxy, server):
 
 @pytest.mark.parametrize("build", [9222, 5649])
 def test_embeddings_behind_a_key(start, build):
-    with gguf.llama_cpp(build, "--embeddings", "--pooling", "mean", "--api-key", "k") as server:
+    # The old build cannot embed with two slots.
+    one_slot = ("--parallel", 1, "--ctx-size", CONTEXT)
+    with gguf.llama_cpp(build, "--embeddings", "--pooling", "mean", "--api-key", "k", *one_slot) as server:
         assert start.proxy(server, ready=False).wait_not_ready("pass --upstream-api-key")
         proxy = start.proxy(server, "--upstream-api-key", "k")
         for body in spell.Conversations(6).each(spell.embedding):
-            # The old build fails by itself on a list of inputs, when it has two slots.
-            given = body if build == 9222 else {"input": "".join(body["input"])}
-            reply = proxy.post("/v1/embeddings", given, {"Authorization": "Bearer k"})
+            reply = proxy.post("/v1/embeddings", body, {"Authorization": "Bearer k"})
             assert reply.total == reply.json["usage"]["prompt_tokens"]
         for path in "/v1/embeddings", "/embeddings", "/embedding":
             reply = proxy.post(path, {"content": ["a", words(700)]})
