@@ -64,6 +64,7 @@ def test_the_alerts_fire_when_they_should_and_only_then():
     )
 
 
-def test_promtool_accepts_the_metrics(proxy):
+def test_promtool_accepts_the_metrics(start, vllm):
+    proxy = start.proxy(vllm)
     proxy.post("/v1/completions", {"prompt": "Hi"})
     assert passes("promtool", "check", "metrics", stdin=proxy.get("/metrics").body.decode()) == ""
