@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 # Work on less input than this is cheaper than the trip to a thread.
 _INLINE_BYTES = 8192
-_LONGEST_REST_SECONDS = 0.25
+_LONGEST_REST_SECONDS = 0.05
 
 
 class _Task(Generic[Result]):
@@ -45,7 +45,7 @@ class _Lane:
         finally:
             _running.task, ended = None, time.monotonic()
             if self._rests:
-                self._rested_at = ended + min((ended - started) / 2, _LONGEST_REST_SECONDS)
+                self._rested_at = ended + min((ended - started) / 4, _LONGEST_REST_SECONDS)
 
 
 class _LoopLane(threading.local):
