@@ -115,6 +115,9 @@ def _features_of_messages(request: JsonObject) -> set[Feature]:
         Feature.RESPONSE_FORMAT: output.get("format"),
         Feature.OTHER: (request.get("tool_choice") or {}).get("type") not in (None, "auto")
         or (request.get("thinking") or {}).get("type") == "between_tools"
+        or any(
+            turn["content"] == [] or not isinstance(turn["content"], str | list) for turn in turns
+        )
         or any(block["type"] not in _MESSAGES_BLOCKS for block in blocks)
         or any(item.get("type") != "text" for result in results for item in result),
     }
