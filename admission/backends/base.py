@@ -74,6 +74,9 @@ class Probe:
             [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
         )
 
+    async def model_names(self, origin: str) -> list[str]:
+        return [str(card.get("id")) for card in await self.model_cards(origin)]
+
     async def owned_by(self, origin: str, owner: str) -> bool:
         return any(card.get("owned_by") == owner for card in await self.model_cards(origin))
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, Self
 from urllib.parse import quote
 
-from admission.backends.base import Probe, Tally, required_length
+from admission.backends.base import Probe, Tally
 from admission.backends.generic import Generic, Unconfirmed
 from admission.backends.tokenizing import PromptTally
 from admission.counting.counter import PromptCounter
@@ -25,6 +25,7 @@ _CAPITALS = Text("London Paris Warsaw Nairobi Jakarta Bogotá", add_special_toke
 class Kserve(Unconfirmed):
     kind = "kserve"
     title = "KServe"
+    why_no_tokenize = "is KServe, which has no /tokenize"
     apis = Generic.apis
     closed = (":predict", ":explain", "/infer")
     prefixes = ("/openai", "")
@@ -32,30 +33,27 @@ class Kserve(Unconfirmed):
     # Counts in the other case too, where no bill has shown whether the server lower-cases.
     rival: "Kserve | None" = None
 
-    @classmethod
-    async def find(cls, probe: Probe, origin: str) -> Self | None:
-        site, models = probe.site, await _read_models(probe, origin)
-        if models is None:
+    @staticmethod
+    async def read_models(probe: Probe, origin: str) -> dict[str, int | None] | None:
+        """None unless the server is KServe. Raises unless it and all its models are ready."""
+        if (await probe.get(origin, "/health")).status != 404:
             return None
-        if not site.tokenizer:
-            raise not_ready(
-                f"{origin} is KServe, which has no /tokenize; "
-                "pass --tokenizer with the model's hub name or folder"
-            )
-        found = cls(
-            site=site,
-            origin=origin,
-            models=models,
-            model_len=required_length(site, origin, None),
-            counter=PromptCounter(None, site.tokenizer),
-        )
-        return await found._in_its_case(site.tokenizer) if site.tokenizer.keeps_case else found
+        server = await probe.get(origin, "/v2/health/ready")
+        if server.status == 404:
+            return None
+        if server.status != 200:
+            raise not_ready(f"KServe's {origin}/v2/health/ready answered {server.status}")
+        # That route is 200 while a model still loads, so each model is asked too.
+        listed = (await probe.get(origin, "/v1/models")).body.get("models")
+        if not isinstance(listed, list):
+            return None
+        for name in map(str, listed):
+            if (await probe.get(origin, f"/v2/models/{quote(name, safe='')}/ready")).status >= 500:
+                raise not_ready(f"KServe's model {name!r} is not ready")
+        return dict.fromkeys(map(str, listed))
 
-    async def recheck(self, probe: Probe) -> Self | None:
-        if await _read_models(probe, self.origin) != self.models:
-            return None
-        self.check_counter()
-        return self
+    async def tested(self, tokenizer: LocalTokenizer) -> Self:
+        return await self._in_its_case(tokenizer) if tokenizer.keeps_case else self
 
     def read(self, api: Api, body: JsonObject) -> Job[Any]:
         job = super().read(api, body)
@@ -95,22 +93,3 @@ class _Longer(Tally):
 @cache
 def _lower_casing(name: str) -> LocalTokenizer:
     return LocalTokenizer(name, do_lower_case=True)
-
-
-async def _read_models(probe: Probe, origin: str) -> dict[str, int | None] | None:
-    """None unless the server is KServe. Raises unless it and all its models are ready."""
-    if (await probe.get(origin, "/health")).status != 404:
-        return None
-    server = await probe.get(origin, "/v2/health/ready")
-    if server.status == 404:
-        return None
-    if server.status != 200:
-        raise not_ready(f"KServe's {origin}/v2/health/ready answered {server.status}")
-    # That route is 200 while a model still loads, so each model is asked too.
-    listed = (await probe.get(origin, "/v1/models")).body.get("models")
-    if not isinstance(listed, list):
-        return None
-    for name in map(str, listed):
-        if (await probe.get(origin, f"/v2/models/{quote(name, safe='')}/ready")).status >= 500:
-            raise not_ready(f"KServe's model {name!r} is not ready")
-    return dict.fromkeys(map(str, listed))

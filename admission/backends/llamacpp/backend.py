@@ -57,7 +57,7 @@ class LlamaCpp(Backend):
         if not await probe.owned_by(origin, "llamacpp"):
             return None
         length, calls = await _read_length(probe, origin), CountingCalls(probe.site.client, origin)
-        names = [str(card.get("id")) for card in await probe.model_cards(origin)]
+        names = await probe.model_names(origin)
         # A router has no length of its own, and loads a model to answer for it.
         findings = await _test_counts(calls) if length else ()
         return cls(
@@ -73,7 +73,7 @@ class LlamaCpp(Backend):
         length = await _read_length(probe, self.origin)
         if not await probe.owned_by(self.origin, "llamacpp") or length != self.model_len:
             return None
-        names = [str(card.get("id")) for card in await probe.model_cards(self.origin)]
+        names = await probe.model_names(self.origin)
         return self.with_models(dict.fromkeys(names, length))
 
     def match(self, raw_path: str, path: str) -> Api:

@@ -118,7 +118,7 @@ async def _read_version(probe: Probe, origin: str) -> tuple[int, ...] | None:
 
 
 async def _read_models(probe: Probe, origin: str) -> dict[str, int | None]:
-    return dict.fromkeys(str(card.get("id")) for card in await probe.model_cards(origin))
+    return dict.fromkeys(await probe.model_names(origin))
 
 
 def _dotted(version: tuple[int, ...]) -> str:
