@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import threading
+import time
 import tracemalloc
 import weakref
 
@@ -14,7 +15,7 @@ from tests.support.inprocess import soon
 from tests.support.requests import CHAT, chat
 from tests.support.wire import answer_raw
 
-LARGE, SMALL = 2_000_000, 20_000
+LARGE, MEDIUM, SMALL = 2_000_000, 200_000, 20_000
 
 
 class Work:
@@ -41,6 +42,38 @@ async def test_small_work_does_not_wait_behind_large():
     for one in large:
         one.stop.set()
     await running
+
+
+async def test_a_busy_loop_gets_turns_enough_for_a_new_request_between_two_large_bodies():
+    turns = 0
+
+    def take_a_long_turn():
+        nonlocal turns, next_turn
+        turns += 1
+        time.sleep(0.01)
+        next_turn = loop.call_soon(take_a_long_turn)
+
+    loop = asyncio.get_running_loop()
+    next_turn = loop.call_soon(take_a_long_turn)
+    first, second = await asyncio.gather(*(workers.run(LARGE, lambda: turns) for _ in range(2)))
+    next_turn.cancel()
+    assert second - first >= 8
+
+
+@pytest.mark.parametrize("size", [SMALL, MEDIUM])
+async def test_no_more_work_is_started_while_the_loop_is_behind(size):
+    started, third = [], threading.Event()
+
+    def work():
+        started.append(True)
+        if len(started) > 2:
+            third.set()
+
+    running = asyncio.gather(*(workers.run(size, work) for _ in range(10)))
+    await asyncio.sleep(0)
+    assert not third.wait(0.1)  # which holds the loop up
+    await running
+    assert len(started) == 10
 
 
 async def test_work_that_is_given_up_stops_and_what_waited_is_let_go_of():
