@@ -20,10 +20,6 @@ from admission.policy.limits import Count, Limits, Window
 PROBE_SECONDS = 5
 # Stands for every path that no table has.
 OTHER = Api(name="other", envelope=envelopes.openai)
-NO_TOOLS = (
-    "the chat template never prints tools, so the model is not told of any that a request "
-    "declares; give the server a template that does"
-)
 
 
 @dataclass

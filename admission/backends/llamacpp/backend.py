@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any, Self
 from urllib.parse import quote
 
-from admission.backends.base import NO_TOOLS, Backend, Finding, Lesson, Probe, Tally
+from admission.backends.base import Backend, Finding, Lesson, Probe, Tally
 from admission.backends.llamacpp import apis
 from admission.backends.llamacpp.apis import Call
+from admission.backends.templates import template_findings
 from admission.backends.tokenizing import HELPERS
 from admission.counting.calls import CountingCalls, map_bounded
-from admission.counting.probes import PROBE_TOOLS, TEXTS
+from admission.counting.probes import TEXTS
 from admission.counting.prompts import Caller
 from admission.counting.remote import are_ids
 from admission.dialects import envelopes
-from admission.errors import Code, Refusal, invalid, not_ready
+from admission.errors import invalid, not_ready
 from admission.jsonbody import JsonObject, encode
 from admission.model import Api, Job
 from admission.policy.limits import Count, Window
@@ -171,12 +172,4 @@ async def _test_counts(calls: CountingCalls) -> tuple[Finding, ...]:
     short, longer = [await count("/tokenize", {"content": text}) for text in ("a", TEXTS[0])]
     if not 0 < short < longer:
         raise not_ready(f"llama.cpp's {calls.origin}/tokenize does not count what it is sent")
-    asked: JsonObject = {"messages": [{"role": "user", "content": "Hi"}]}
-    try:
-        bare = await count("/apply-template", asked)
-        offered = await count("/apply-template", asked | {"tools": PROBE_TOOLS[:1]})
-    except Refusal as refusal:
-        if refusal.code is not Code.INVALID_REQUEST:
-            raise
-        return ()  # it says so itself when it cannot take tools
-    return (Finding("note", "template", NO_TOOLS),) if bare == offered else ()
+    return await template_findings(partial(count, "/apply-template"))

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
-from admission.backends.base import NO_TOOLS, Finding, Probe, Tally, required_length
+from admission.backends.base import Probe, Tally, required_length
 from admission.backends.generic import Generic
+from admission.backends.templates import template_findings
 from admission.backends.tokenizing import PromptTally, Tokenizing, read_lengths
 from admission.backends.vllm import invocations
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.retrieval import Retrieval
 from admission.counting.counter import PromptCounter
-from admission.counting.probes import PROBE_TOOLS, TEXTS
+from admission.counting.probes import TEXTS
 from admission.counting.prompts import Caller, Chat, Text
 from admission.counting.remote import RemoteTokenizer, TooLongToCount
 from admission.dialects import cohere, responses, scoring
@@ -68,7 +70,7 @@ class Vllm(Tokenizing):
             origin=origin,
             models=models,
             model_len=required_length(site, origin, shortest),
-            findings=(*release.findings(), *await _template_findings(remote)),
+            findings=(*release.findings(), *await template_findings(partial(_count_chat, remote))),
             counter=counter,
             remote=remote,
             release=release,
@@ -140,18 +142,8 @@ async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:
     return 0 < len(short) < len(longer) and bool(remote.model_lens)
 
 
-async def _template_findings(remote: RemoteTokenizer) -> tuple[Finding, ...]:
-    asked: JsonObject = {"messages": [{"role": "user", "content": "Hi"}]}
-    try:
-        bare = await remote.ids(Chat(asked), Caller())
-        offered = await remote.ids(Chat(asked | {"tools": PROBE_TOOLS}), Caller())
-    except TooLongToCount:
-        return ()
-    except Refusal as refusal:
-        if refusal.blames_client:
-            return ()  # there is no template, or it says so itself
-        raise
-    return (Finding("note", "template", NO_TOOLS),) if bare == offered else ()
+async def _count_chat(remote: RemoteTokenizer, chat: JsonObject) -> int:
+    return len(await remote.ids(Chat(chat), Caller()))
 
 
 def _identity(cards: list[JsonObject]) -> Identity:
