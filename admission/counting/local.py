@@ -1,4 +1,4 @@
-"""Counting in this process. transformers is imported only when a tokenizer is loaded."""
+"""Counting in this process. transformers and Jinja are imported when a tokenizer is loaded."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 from admission.counting.conversation import Conversation, Style
 from admission.counting.probes import TEXTS
 from admission.counting.prompts import Text
-from admission.counting.template import ChatTemplate
 from admission.errors import BadSetting
 from admission.jsonbody import utf8
 
@@ -36,6 +35,8 @@ class LocalTokenizer:
     """Safe to call from several threads, and it releases the GIL while it encodes."""
 
     def __init__(self, name: str, **options: Any) -> None:
+        from admission.counting.template import ChatTemplate
+
         self.name = name
         pretrained = load_pretrained(name, **options)
         self._template = ChatTemplate(pretrained)

@@ -76,8 +76,8 @@ def test_a_port_in_use_is_a_bad_setting(vllm):
     assert done.stderr.startswith("admission-proxy: --host and --port: cannot listen")
 
 
-def test_serving_imports_neither_transformers_nor_rich():
+def test_serving_imports_nothing_that_only_a_tokenizer_or_a_command_needs():
     probe = "import sys, admission.cli, admission.server.lifecycle; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
     assert "aiohttp" in loaded
-    assert not {"transformers", "tokenizers", "fastokens", "rich"} & set(loaded)
+    assert not {"transformers", "tokenizers", "fastokens", "jinja2", "rich"} & set(loaded)
