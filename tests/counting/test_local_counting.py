@@ -256,3 +256,12 @@ async def test_an_agents_history_is_counted_in_process(proxy, serve, vllm, path,
     vllm.seen.clear()
     assert await proxy.verdict(path, body) == expected
     assert [seen.target for seen in vllm.seen if seen.method == "POST"] == []
+
+
+@pytest.mark.parametrize("content", [[], {}], ids=repr)
+async def test_a_messages_turn_with_nothing_in_it_is_counted_by_the_server(proxy, vllm, content):
+    turns = [{"role": "user", "content": one} for one in ("Hi", content)]
+    vllm.seen.clear()
+    await proxy.verdict("/v1/messages", {"messages": turns, "max_tokens": 1})
+    (asked,) = vllm.received("/v1/messages/count_tokens")
+    assert asked.json["messages"] == turns
