@@ -15,7 +15,7 @@ from admission.config.rules import Rules
 from admission.config.settings import Cap, Settings
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Caller
-from admission.errors import Refusal, invalid, not_guarded, uncountable
+from admission.errors import Refusal, invalid, not_guarded, not_ready, uncountable
 from admission.jsonbody import JsonObject, encode
 from admission.ledger import fingerprint
 from admission.model import Admit, Job, Refuse, Verdict
@@ -74,7 +74,7 @@ class Gate:
         return self._router.resolve(self.watch.state, method, raw_path, has_body)
 
     async def judge(self, route: Route, request: Request) -> Verdict:
-        count, held, job = _NO_COUNT, 0, None
+        count, held, job, losses = _NO_COUNT, 0, None, self.watch.losses
         try:
             if route.barrier or route.api.read is None:
                 if request.fingerprints is not None:
@@ -96,6 +96,8 @@ class Gate:
             if output and job.output:
                 rewrite = partial(_with_limit, route, request, job.output, output)
                 body = await workers.run(len(body), rewrite)
+            if self.watch.losses != losses:
+                raise not_ready("the server went away or changed while this request was counted")
             return Admit(count, body, output, job.may_cut)
         except Refusal as refusal:
             return Refuse(refusal.renaming(job.renamed if job else None).detached(), count)

@@ -108,6 +108,8 @@ class Watch:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._doubt = asyncio.Event()
+        # How often the server has been lost. A count that spans a loss may be another server's.
+        self.losses = 0
         self.state: State = Unidentified(
             stand_in(site), "the proxy is still identifying and testing its upstream"
         )
@@ -175,6 +177,7 @@ class Watch:
         # The same state stays the same object, so that a change is quick to see.
         if (state := after(self.state, event)) != self.state:
             self.state = state
+            self.losses += isinstance(event, Lost)
 
     def _report(self) -> None:
         backend = self.state.backend

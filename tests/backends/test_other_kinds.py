@@ -3,12 +3,15 @@
 The replies here are cut down from those of the real servers.
 """
 
+import asyncio
+
 import pytest
 from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.backends.kinds import KINDS
+from admission.backends.watch import Watch
 from admission.errors import Refusal
 from admission.jsonbody import encode
 from admission.ledger.fingerprint import fingerprints
@@ -95,6 +98,20 @@ async def test_another_clients_length_is_not_taken_for_the_servers(serve, ollama
 async def test_the_release_that_miscounts_is_never_ready(serve, ollama):
     ollama.pages["/api/version"] = {"version": "0.30.0"}
     assert await (await serve(ollama, ready=False)).wait_not_ready("cached tokens")
+
+
+async def test_a_preflight_on_a_release_that_has_just_been_swapped_in_is_not_believed(
+    serve, ollama, monkeypatch
+):
+    async def never(self):
+        await asyncio.Event().wait()
+
+    proxy = await serve(ollama)
+    monkeypatch.setattr(Watch, "look", never)
+    await proxy.post(NATIVE, chat())
+    ollama.pages["/api/version"], ollama.chats = {"version": "0.11.4"}, []
+    assert (await proxy.post(NATIVE, chat())).outcome == (503, "not_ready")
+    assert [sent["truncate"] for sent in ollama.chats] == [False]
 
 
 async def test_the_old_form_of_tools_is_refused_on_ollama_too(serve, ollama):

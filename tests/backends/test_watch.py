@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 
 import pytest
 from aiohttp import web
@@ -164,3 +165,26 @@ def test_the_gate_and_the_http_front_name_no_kind_of_server():
     named = re.compile(r"vllm|shim|kserve|ollama|llama|sglang|isinstance\((route|api),", re.I)
     assert len(files) > 10
     assert [(path.name, one[0]) for path in files if (one := named.search(path.read_text()))] == []
+
+
+@pytest.mark.parametrize(("card", "status"), [({}, 503), ({"parent": "smol"}, 200)])
+async def test_a_count_does_not_outlive_its_server_though_an_adapter_may_come(
+    serve, vllm, card, status
+):
+    async def listed():
+        return "other" in (await proxy.limits())["models"]
+
+    async def slowly(request):
+        del vllm.instead["/tokenize"]
+        await soon(proceed.is_set)
+        return await vllm.json_route(vllm.tokenize)(request)
+
+    proxy, proceed = await serve(vllm), threading.Event()
+    vllm.instead["/tokenize"] = slowly
+    sending = asyncio.create_task(proxy.post(CHAT, chat()))
+    await soon(lambda: not vllm.instead)
+    cards = vllm.get("/v1/models").json["data"]
+    vllm.answer("/v1/models", {"data": [*cards, {"id": "other"} | card]})
+    await soon(listed)
+    proceed.set()
+    assert ((await sending).status, len(vllm.received(CHAT))) == (status, status == 200)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from admission.backends.base import OTHER, Ailing, Backend, Probe, Tally
@@ -11,7 +12,7 @@ from admission.backends.ollama.preflight import Preflight
 from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Caller
 from admission.dialects import envelopes
-from admission.errors import uncountable
+from admission.errors import not_ready, uncountable
 from admission.jsonbody import JsonObject
 from admission.model import Api, Job
 from admission.policy.limits import UNLIMITED
@@ -97,7 +98,15 @@ class Ollama(Backend):
 
     def tally(self, api: Api, job: Job[Any], caller: Caller, size: int) -> Tally:
         true_size = job.needs_true_size or caller.reach == UNLIMITED
-        return Preflight(self.calls, self.lengths, job.prompts, caller, true_size=true_size)
+        confirm = partial(self._confirm_release, caller)
+        return Preflight(
+            self.calls, self.lengths, job.prompts, caller, confirm, true_size=true_size
+        )
+
+    async def _confirm_release(self, caller: Caller) -> None:
+        """A restart takes less time than lies between two probes, and an older release cuts."""
+        if _version_in(await self.calls.ask("/api/version", None, caller)) != self.version:
+            raise not_ready("Ollama's release has changed, and is being checked")
 
 
 def _why_unguardable(version: tuple[int, ...]) -> str | None:
@@ -112,8 +121,11 @@ def _why_unguardable(version: tuple[int, ...]) -> str | None:
 
 
 async def _read_version(probe: Probe, origin: str) -> tuple[int, ...] | None:
-    version = (await probe.get(origin, "/api/version")).body.get("version")
-    found = re.match(r"(\d+)\.(\d+)\.(\d+)", str(version))
+    return _version_in((await probe.get(origin, "/api/version")).body)
+
+
+def _version_in(reply: JsonObject) -> tuple[int, ...] | None:
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", str(reply.get("version")))
     return found and tuple(map(int, found.groups()))
 
 

@@ -4,7 +4,7 @@ The model keeps the prompt that the preflight read, so the real request does not
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,12 +42,14 @@ class Preflight(Tally):
         lengths: Lengths,
         prompts: Sequence[Native],
         caller: Caller,
+        confirm_release: Callable[[], Awaitable[None]],
         *,
         true_size: bool,
     ) -> None:
         self._calls = calls
         self._lengths = lengths
         self._caller = caller
+        self._confirm_release = confirm_release
         self._true_size = true_size
         self._path = prompts[0].path
         # All the prompts share these fields, which are held once and joined to each as it is sent.
@@ -74,6 +76,7 @@ class Preflight(Tally):
             window = window._replace(model_len=min(window.model_len, too_long.size or UNLIMITED))
             bound = Count.lower_bound(max(size, window.model_len + 1), too_long.index)
             return replace(bound, at_least=size <= window.model_len), window
+        await self._confirm_release()
         return Count(counted, sum(counted)), await self._window(entry)
 
     async def _window(self, entry: JsonObject) -> Window:
