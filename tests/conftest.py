@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import resource
 from contextlib import AsyncExitStack, ExitStack
 from functools import cache
@@ -25,6 +26,11 @@ settings.load_profile("seeded")
 # A thousand streams need more sockets than the usual soft limit allows.
 _SOFT, _HARD = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (max(_SOFT, min(_HARD, 8192)), _HARD))
+
+
+def pytest_collection_finish():
+    """The SDKs' many classes last to the end, and every full collection would walk them."""
+    gc.freeze()
 
 
 def pytest_addoption(parser):

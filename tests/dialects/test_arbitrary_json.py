@@ -1,5 +1,7 @@
 """Whatever JSON comes, there is no 5xx, and the server runs nothing over the cap."""
 
+from functools import cache
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +20,7 @@ async def proxy(request, serve, start, shared_vllm):
     return await serve(shim, "--cap", CAP, "--block-size", 64, *request.param)
 
 
+@cache
 def examples(path):
     drawn = []
     settings(max_examples=10)(
