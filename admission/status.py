@@ -2,13 +2,14 @@
 
 from admission import __version__
 from admission.backends.watch import Up
+from admission.config.rules import CLIENTS_CAP
+from admission.config.settings import Cap
 from admission.gate import Gate
 from admission.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
 from admission.policy.limits import MAX_INPUTS, MAX_PROMPTS
 
 # A list of what to show, so that no key can come to be shown by accident.
 _SHOWN_SETTINGS = (
-    "cap",
     "default_max_tokens",
     "excess_max_tokens",
     "max_body_bytes",
@@ -18,7 +19,7 @@ _SHOWN_SETTINGS = (
 )
 
 
-def describe(gate: Gate) -> JsonObject:
+def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
     settings, state = gate.rules.settings, gate.watch.state
     backend, given = state.backend, gate.rules.settings.max_model_len
     return {
@@ -32,20 +33,22 @@ def describe(gate: Gate) -> JsonObject:
         "models": {name: _lower(length, given) for name, length in backend.models.items()},
         "limits": {
             name: {"value": value, "source": None if value is None else source}
-            for name, (value, source) in _limits(gate).items()
+            for name, (value, source) in _limits(gate, clients_cap).items()
         },
         "counting": backend.counting(),
     }
 
 
-def _limits(gate: Gate) -> dict[str, tuple[object, str]]:
+def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]]:
     settings, hardware, backend = gate.rules.settings, gate.rules.hardware, gate.watch.state.backend
     model_len = _lower(backend.model_len, settings.max_model_len)
     given_len = model_len == settings.max_model_len
+    cap = clients_cap or settings.cap
     return {
+        "cap": (cap, CLIENTS_CAP if clients_cap else settings.source_of("cap")),
         **{name: (getattr(settings, name), settings.source_of(name)) for name in _SHOWN_SETTINGS},
         "total_cap": (
-            settings.total_cap or settings.cap,
+            settings.total_cap or cap,
             settings.source_of("total_cap") if settings.total_cap else "the cap",
         ),
         "max_model_len": (

@@ -6,6 +6,8 @@ from admission.config.settings import Cap, Settings
 from admission.config.spyre import read_hardware
 from admission.policy.limits import UNLIMITED, Limits, Window
 
+CLIENTS_CAP = "this client's own cap"
+
 
 class Rules:
     def __init__(self, settings: Settings) -> None:
@@ -31,7 +33,7 @@ class Rules:
             pooling_len=hardware.pooling_len,
             default_max_tokens=settings.default_max_tokens or window.default_output,
             clamp=settings.excess_max_tokens == "clamp",
-            cap_name="this client's own cap" if clients_cap else "the cap, which --cap sets",
+            cap_name=CLIENTS_CAP if clients_cap else "the cap, which --cap sets",
             input_len=window.input_len,
             slides=window.slides,
             cuts_for_output=window.cuts_for_output,

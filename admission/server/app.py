@@ -124,7 +124,7 @@ class App:
         if self._keys and not _needs_no_key(request, path):
             exchange.sender = self._keys.sender_of(request.headers)
         if route.api is _LIMITS:
-            return exchange.reply(describe(self._gate))
+            return exchange.reply(describe(self._gate, exchange.sender.cap))
         if self.draining:
             raise not_ready(_DRAINING)
         if not path.startswith("/"):
