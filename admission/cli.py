@@ -156,6 +156,9 @@ def _run(command: str, options: dict[str, Any]) -> int:
         from admission.commands.demo import demo
 
         return uvloop.run(demo(keep=options.get("keep", False)))
+    if command == "serve":
+        # A tokenizer can take long to load. Until the proxy can reload, the signal waits.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     settings = settings_from(options)
     set_level(settings.log_level)
     if unknown := unknown_variables():

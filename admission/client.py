@@ -15,6 +15,7 @@ from yarl import URL
 
 from admission.errors import Code, Refusal
 from admission.jsonbody import JsonObject
+from admission.logs import log
 
 # aiohttp's own bounds, 8,190 bytes and 128 fields, refuse large tokens.
 MAX_HEADER_BYTES = 65536
@@ -84,7 +85,7 @@ class Client:
         url, sent = origin + path, {**(headers or {}), **self.credentials}
         if payload is not None:
             method, sent["Content-Type"] = "POST", "application/json"
-        patience = min(timeout or self.timeout, self.timeout)
+        patience, started = min(timeout or self.timeout, self.timeout), time.monotonic()
         try:
             async with (
                 asyncio.timeout(patience),
@@ -95,7 +96,10 @@ class Client:
                 raw = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise connection_failure(url, error, patience) from None
-        self.heard[origin] = time.monotonic()
+        self.heard[origin] = ended = time.monotonic()
+        # A query may hold the client's text.
+        shown, ms = url.partition("?")[0], round((ended - started) * 1000, 1)
+        log("debug", "call", method=method, url=shown, status=reply.status, ms=ms)
         return Answer(reply.status, object_or_empty(raw), reply.headers)
 
 

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from admission.backends.base import Backend, Finding
 from admission.backends.routes import counted_somewhere
+from admission.config.certificate import load_certificate
 from admission.config.settings import Settings
 from admission.dialects.replies import ReplyScanner
-from admission.errors import Refusal
+from admission.errors import BadSetting, Refusal
 from admission.gate import Gate, Request, open_gate
 from admission.jsonbody import encode
 from admission.logs import printable
@@ -21,7 +22,7 @@ _REQUEST_SECONDS = 60
 
 async def doctor(settings: Settings) -> int:
     async with open_gate(settings) as gate:
-        findings = await _examine(gate)
+        findings = [*await _examine(gate), *_certificate(settings)]
     console = Console(soft_wrap=True)
     for level, subject, text in findings:
         console.print(
@@ -46,6 +47,14 @@ async def _examine(gate: Gate) -> list[Finding]:
     for path in filter(counted_somewhere, settings.pass_):
         findings.append(Finding("note", "pass", f"{path} can be counted, but --pass opens it"))
     return findings if backend.ran_a_test else [*findings, await _tiny_request(gate, backend)]
+
+
+def _certificate(settings: Settings) -> Iterator[Finding]:
+    try:
+        if load_certificate(settings):
+            yield Finding("ok", "tls", f"{settings.ssl_certfile} loads, with its key")
+    except BadSetting as error:
+        yield Finding("FAIL", "tls", str(error))
 
 
 def _cap(gate: Gate, backend: Backend) -> Iterator[Finding]:

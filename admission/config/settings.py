@@ -233,6 +233,12 @@ class Settings(BaseSettings):
     )
 
     _sources: dict[str, str] = PrivateAttr(default_factory=dict)
+    _overridden: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def overridden(self) -> tuple[str, ...]:
+        """The fields that the config file sets in vain, since a flag or a variable does too."""
+        return self._overridden
 
     @property
     def requires_key(self) -> bool:
@@ -242,8 +248,8 @@ class Settings(BaseSettings):
         """The flag, variable or file that gave a field its value."""
         return self._sources.get(variable_of(field), "default")
 
-    def with_sources(self, sources: dict[str, str]) -> Self:
-        self._sources = sources
+    def with_sources(self, sources: dict[str, str], overridden: tuple[str, ...]) -> Self:
+        self._sources, self._overridden = sources, overridden
         return self
 
     def live_part_over(self, running: "Settings") -> tuple[Self, list[str]]:
@@ -255,6 +261,9 @@ class Settings(BaseSettings):
             waiting += ["ssl_certfile", "ssl_keyfile"]
         if running.ledger and not self.ledger:
             waiting.append("ledger")
+        # A file that was emptied, or caught half saved, must not let everyone in.
+        if running.requires_key and not self.requires_key:
+            waiting += [name for name in ("api_key", "clients") if getattr(running, name)]
         return self.model_copy(update={name: getattr(running, name) for name in waiting}), waiting
 
     @model_validator(mode="after")

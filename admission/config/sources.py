@@ -20,7 +20,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     """`flags` holds the values given on the command line, by field name."""
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    for field, value in (_read_config(config) if config else {}).items():
+    in_file = _read_config(config) if config else {}
+    for field, value in in_file.items():
         values[variable_of(field)] = value
         sources[variable_of(field)] = f"{flag_of(field)[2:]} in {config}"
     try:
@@ -33,8 +34,9 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     for field, value in flags.items():
         values[variable_of(field)] = value
         sources[variable_of(field)] = flag_of(field)
+    overridden = (one for one in in_file if one in flags or variable_of(one) in variables)
     try:
-        return Settings(**values).with_sources(sources)
+        return Settings(**values).with_sources(sources, tuple(overridden))
     except ValidationError as error:
         # pydantic's own text would quote the value, which may be a key.
         first = error.errors()[0]

@@ -14,13 +14,14 @@ from aiohttp import web
 
 from admission import __version__
 from admission.client import MAX_HEADER_BYTES, MAX_HEADERS
+from admission.config.certificate import load_certificate
 from admission.config.settings import Settings
 from admission.errors import BadSetting
 from admission.gate import open_gate
 from admission.logs import capture_library_logs, log, never_blocking
 from admission.server.app import App
 from admission.server.reload import reload, warn_of_open_doors
-from admission.server.tls import Tls, load_certificate
+from admission.server.tls import Tls
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
@@ -41,7 +42,6 @@ SERVER_OPTIONS: dict[str, Any] = {
 
 
 async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a tokenizer can take long to load
     certificate = load_certificate(settings)
     tls = Tls(certificate) if certificate else None
     async with open_gate(settings) as gate:
@@ -54,6 +54,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, stops.put_nowait, number)
         loop.add_signal_handler(signal.SIGHUP, reload, app, tls, load_again)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
         server = web.Server(app.handle, **SERVER_OPTIONS)
         # The drain below owns the deadline, so aiohttp's own is next to none.
         runner = web.ServerRunner(server, shutdown_timeout=0.01)

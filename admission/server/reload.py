@@ -1,13 +1,14 @@
 """What SIGHUP does: reopen the ledger, and put the config file and the certificate in force."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from admission.backends.routes import counted_somewhere
+from admission.config.certificate import load_certificate
 from admission.config.settings import Settings, flag_of
 from admission.errors import BadSetting
 from admission.logs import log
 from admission.server.app import App
-from admission.server.tls import Tls, load_certificate
+from admission.server.tls import Tls
 
 
 def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:
@@ -25,9 +26,15 @@ def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:
         tls.current = certificate
     if waiting:
         note = "these keep their old values until a restart"
-        log("warning", "restart_needed", settings=list(map(flag_of, waiting)), note=note)
+        log("warning", "restart_needed", settings=_names(waiting), note=note)
     changed = [name for name, value in new if value != getattr(old, name)]
-    log("info", "reloaded", changed=list(map(flag_of, changed)))
+    log(
+        "info",
+        "reloaded",
+        changed=_names(changed),
+        overridden=_names(new.overridden) or None,
+        certificate=str(new.ssl_certfile) if certificate else None,
+    )
     warn_of_open_doors(new)
 
 
@@ -37,3 +44,8 @@ def warn_of_open_doors(settings: Settings) -> None:
     for path in filter(counted_somewhere, settings.pass_):
         note = "--pass opens a route that can be counted, so the server may cut its input unseen"
         log("warning", "counted_route_passed", path=path, note=note)
+
+
+def _names(fields: Iterable[str]) -> list[str]:
+    """Each one's flag. The named clients have none."""
+    return [field if field == "clients" else flag_of(field) for field in fields]

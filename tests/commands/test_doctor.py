@@ -1,5 +1,7 @@
 """`admission-proxy doctor` finds each fault, and names its mend."""
 
+import trustme
+
 from admission.testing.simulator import MODEL
 from tests.support.inprocess import run
 from tests.support.requests import CHAT
@@ -16,6 +18,18 @@ def test_a_sound_chain_passes_with_one_real_request(start, vllm):
     assert faults("--upstream", vllm.url, "--tokenizer", MODEL) == ""
     assert len(vllm.received(CHAT)) == 1
     assert faults(*start.shim(vllm).flags, "--cap", 300) == ""
+
+
+def test_a_certificate_that_cannot_be_served(vllm, tmp_path):
+    ours, another = (trustme.CA().issue_cert("127.0.0.1") for _ in range(2))
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    flags = ("--upstream", vllm.url, "--ssl-certfile", certificate, "--ssl-keyfile", key)
+    ours.cert_chain_pems[0].write_to_path(certificate)
+    assert f"--ssl-keyfile: cannot read {key}: No such file" in faults(*flags)
+    another.private_key_pem.write_to_path(key)
+    assert "matching pair" in faults(*flags)
+    ours.private_key_pem.write_to_path(key)
+    assert faults(*flags) == ""
 
 
 def test_a_server_that_is_down(start):

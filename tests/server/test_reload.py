@@ -1,6 +1,7 @@
 """Named clients, TLS, the log's level, and what SIGHUP changes."""
 
 import http.client
+import json
 import signal
 import ssl
 import subprocess
@@ -9,6 +10,8 @@ import sys
 import pytest
 import trustme
 
+from admission import logs
+from admission.client import Client
 from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.wire import IDS, Generation, raw_post, read_reply
@@ -62,6 +65,17 @@ async def test_each_named_client_has_its_key_its_cap_and_its_name(serve, vllm, c
     assert all("k2" not in seen.headers.values() for seen in vllm.seen)
 
 
+@pytest.mark.parametrize(
+    ("key", "cap", "source"), [("k1", 10, "this client's own cap"), ("old", 50, "cap in ")]
+)
+async def test_a_client_is_shown_the_cap_that_holds_for_it(serve, vllm, config, key, cap, source):
+    config.write_text(CLIENTS)
+    proxy = await serve(vllm, "--config", config)
+    limits = (await proxy.get("/admission/limits", {"X-Api-Key": key})).json["limits"]
+    assert (limits["cap"]["value"], limits["total_cap"]["value"]) == (cap, cap)
+    assert limits["cap"]["source"].startswith(source)
+
+
 async def test_one_named_client_makes_a_key_required_and_the_flag_repeats(serve, vllm, config):
     config.write_text("[clients.one]\nkey = 'k'")
     assert (await (await serve(vllm, "--config", config)).post(CHAT, chat())).status == 401
@@ -77,6 +91,51 @@ async def test_the_log_level_keeps_only_what_is_as_grave(serve, vllm):
     await proxy.post(CHAT, chat())
     await proxy.get("/healthz")
     assert [line["verdict"] for line in proxy.events("request")] == ["failed"]
+
+
+async def test_the_debug_level_shows_the_proxys_own_calls_without_their_queries(vllm, capsys):
+    async with Client(timeout=60) as client:
+        for level in "info", "debug":
+            logs.set_level(level)
+            await client.call(vllm.url, "/absent?model=private")
+    (line,) = map(json.loads, capsys.readouterr().err.splitlines())
+    assert (line["event"], line["url"], line["status"]) == ("call", f"{vllm.url}/absent", 404)
+
+
+def test_a_reload_never_opens_the_proxy_to_all_and_says_what_a_flag_overrides(start, vllm, config):
+    def statuses():
+        return [proxy.post(COMPLETIONS, IDS, {"X-Api-Key": key}).status for key in ("", "a", "b")]
+
+    config.write_text("[clients.one]\nkey = 'a'")
+    proxy = start.proxy(vllm, "--config", config, "--cap", 9)
+    config.write_text("cap = 5\napi-key = 'b'")
+    said = hang_up(proxy, "reloaded")
+    assert (said["changed"], said["overridden"]) == (["--api-key", "clients"], ["--cap"])
+    assert statuses() == [401, 401, 200]
+    config.write_text("")
+    assert hang_up(proxy, "restart_needed")["settings"] == ["--api-key"]
+    assert statuses() == [401, 401, 200]
+
+
+def test_a_sighup_during_the_start_waits_until_it_can_be_acted_on(start, vllm, config):
+    early = f"""
+import os, signal
+from admission import cli
+
+read = cli.settings_from
+
+def read_and_hang_up(options):
+    cli.settings_from, settings = read, read(options)
+    with open({str(config)!r}, "w") as file:
+        file.write("cap = 2")
+    os.kill(os.getpid(), signal.SIGHUP)
+    return settings
+
+cli.settings_from = read_and_hang_up
+cli.main()
+"""
+    proxy = start.proxy(vllm, "--config", config, command=[sys.executable, "-c", early])
+    assert eventually(lambda: proxy.events("reloaded"))[0]["changed"] == ["--cap"]
 
 
 def test_sighup_reloads_the_file_and_drops_no_request(start, vllm, config):
@@ -119,7 +178,7 @@ def test_tls_is_served_and_its_certificate_reloaded(start, vllm, tmp_path):
     first, proxy = issue(), start.proxy(vllm, *files, ready=False)
     assert status(first) == 200
     second = issue()
-    hang_up(proxy, "reloaded")
+    assert hang_up(proxy, "reloaded")["certificate"] == str(tmp_path / "cert.pem")
     assert status(second) == 200
     with pytest.raises(ssl.SSLCertVerificationError):
         status(first)

@@ -52,6 +52,7 @@ def run(*arguments, env=None, stdin=b""):
         environment(env),
         mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
         mock.patch.object(signal, "signal"),  # the handlers are the test runner's
+        mock.patch.object(signal, "pthread_sigmask"),
         contextlib.redirect_stdout(io.StringIO()) as stdout,
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):
