@@ -27,6 +27,8 @@ class Feature(StrEnum):
     NAMES = "names"
     # Fields that SDKs send back with the history, such as `annotations` and `cache_control`.
     SDK_FIELDS = "sdk_fields"
+    CACHED_TOOLS = "cached_tools"
+    EMPTY_ARGUMENTS = "empty_arguments"
     DEVELOPER_ROLE = "developer_role"
     RESPONSE_FORMAT = "response_format"
     REASONING_EFFORT = "reasoning_effort"
@@ -227,15 +229,19 @@ def _tool(tool: JsonObject, features: set[Feature]) -> JsonObject:
     if given.get("strict") is not None:
         function["strict"] = given["strict"]
     plain = given.keys() <= {*function, "strict"} and isinstance(function.get("strict", True), bool)
-    if not plain or tool.keys() - {"type", "function"}:
+    if not plain or tool.keys() - {"type", "function", "cache_control"}:
         features.add(Feature.OTHER)
+    if "cache_control" in tool:
+        features.add(Feature.CACHED_TOOLS)
     return {"type": "function", "function": function}
 
 
 def _tool_call(call: JsonObject, features: set[Feature]) -> JsonObject:
     function = call["function"]
+    if empty := function["arguments"] == "":
+        features.add(Feature.EMPTY_ARGUMENTS)
     try:
-        arguments = json.loads(function["arguments"])
+        arguments = {} if empty else json.loads(function["arguments"])
     except (ValueError, RecursionError):
         arguments = None
     if len(call) > 3 or len(function) > 2:

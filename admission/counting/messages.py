@@ -15,7 +15,10 @@ def as_chat(request: JsonObject) -> JsonObject:
     """System turns are merged into the first, as they are unless vLLM has --chat-template."""
     turns = request["messages"]
     inline = [turn["content"] for turn in turns if turn["role"] == "system"]
-    system = "".join(text for one in (request.get("system"), *inline) for text in _system(one))
+    given = request.get("system")
+    # A string is kept whole here. The chat route may yet strip its first line.
+    opening = [given] if isinstance(given, str) else _system(given)
+    system = "".join([*opening, *(text for one in inline for text in _system(one))])
     messages = [{"role": "system", "content": system}] if system else []
     for turn in turns:
         if turn["role"] != "system":

@@ -19,7 +19,7 @@ _REPLY = {"role": "assistant", "content": "\nIt is 42. "}
 _SYSTEM = {"role": "system", "content": "Keep it short. "}
 _PARTS = [{"type": "text", "text": text} for text in ("One part. ", "", "Another.")]
 _SCHEMA = {"type": "object", "properties": {"größe": {"type": "integer", "description": "<m>"}}}
-PROBE_TOOLS = [
+PROBE_TOOLS: list[JsonObject] = [
     {
         "function": {"parameters": _SCHEMA, "description": "Adds.", "name": "add"},
         "type": "function",
@@ -42,6 +42,7 @@ _ECHOED: JsonObject = {
     "parsed": {},
 }
 _ECHOED_CALL = {**_CALL, "index": 0, "function": {**_CALL["function"], "parsed_arguments": {}}}
+_EMPTY_CALL = {**_CALL, "function": {"name": "now", "arguments": ""}}
 _DEVELOPER = {"role": "developer", "content": "Use digits."}
 _FORMATS = [
     {"type": "text"},
@@ -100,6 +101,8 @@ PROBES: dict[Feature, list[Text | Chat]] = {
             _ASK,
         )
     ],
+    Feature.CACHED_TOOLS: [_chat(_ASK, tools=[PROBE_TOOLS[0] | _CACHED])],
+    Feature.EMPTY_ARGUMENTS: [_chat(_ASK, {**_CALLS, "tool_calls": [_EMPTY_CALL]}, _RESULT)],
     Feature.DEVELOPER_ROLE: [_chat(_DEVELOPER, _ASK), _chat(_SYSTEM, _ASK, _DEVELOPER, _ASK)],
     Feature.RESPONSE_FORMAT: [_chat(_ASK, response_format=one) for one in _FORMATS],
     Feature.REASONING_EFFORT: [_chat(_ASK, reasoning_effort=effort) for effort in EFFORTS],

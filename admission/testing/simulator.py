@@ -19,6 +19,7 @@ from admission.jsonbody import JsonObject
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CANNED = "This answer is canned: the model is simulated."
+_BILLING = "x-anthropic-billing-header"
 _CUT = "truncate_prompt_tokens"
 _LONGEST_VOCABULARY_ENTRY = 81
 
@@ -179,8 +180,10 @@ class SimulatedVllm:
     def _message_ids(self, body: JsonObject) -> list[int]:
         turns = []
         if system := body.get("system"):
-            parts = [system] if isinstance(system, str) else [part["text"] for part in system]
-            text = "".join(part for part in parts if not part.startswith("x-anthropic-billing"))
+            if not isinstance(system, str):
+                texts = (part["text"] for part in system)
+                system = "".join(text for text in texts if not text.startswith(_BILLING))
+            text = system.partition("\n")[2] if system.startswith(_BILLING) else system
             turns.append({"role": "system", "content": text})
         for turn in body["messages"]:
             blocks = turn["content"] if isinstance(turn["content"], list) else []

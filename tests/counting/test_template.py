@@ -1,15 +1,16 @@
-"""Rendering with Jinja directly, held equal to rendering through transformers."""
+"""Rendering in-process, held equal to transformers' rendering and to recordings of vLLM's."""
 
 import copy
 
 import pytest
 
-from admission.counting.conversation import Style, prepare
+from admission.counting.conversation import Feature, Style, prepare
 from admission.counting.template import ChatTemplate
 from admission.dialects import chat, messages
 from admission.testing.simulator import MODEL
 from tests.support import agents
-from tests.support.servers import tokenizer
+from tests.support.requests import DATA
+from tests.support.servers import tokenizer, tokens
 
 RESULTS = ["<b>Café</b> & 東京", '{"z": 1, "a": 2}']
 HISTORIES = {
@@ -33,3 +34,13 @@ def test_an_agents_history_is_rendered_as_transformers_does(source, history):
     prepared = prepare(history().prompts[0], Style())
     expected = pretrained.apply_chat_template(prepared.messages, tokenize=False, **prepared.options)
     assert ChatTemplate(pretrained).render(prepared) == expected
+
+
+@pytest.mark.parametrize(("path", "body", "size"), agents.RENDERED.values(), ids=agents.RENDERED)
+def test_an_agents_history_has_vllms_size_under_a_template_that_prints_it_all(path, body, size):
+    pretrained = copy.copy(tokenizer(MODEL))
+    pretrained.chat_template = (DATA / "probe-template.jinja").read_text()
+    job = (messages if path == messages.API.name else chat).read(body)
+    prepared = prepare(job.prompts[0], Style())
+    assert Feature.OTHER not in prepared.features
+    assert tokens(ChatTemplate(pretrained).render(prepared)) == size

@@ -105,16 +105,21 @@ def test_the_requests_that_are_easy_to_get_wrong(rendering, proxies, name):
     [
         (RESPONSES, agents.codex()),
         (RESPONSES, agents.codex(history=False)),
-        (MESSAGES, agents.claude_code()),
-        (CHAT, agents.openai_agent()),
+        (MESSAGES, agents.claude_code_in_one_string()),
+        *((path, body) for path, body, _ in agents.RENDERED.values()),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_agents_requests_count_as_they_render(rendering, proxies, path, body):
     found = [verdict(proxy, path, body) for proxy in proxies]
     assert {(one["total_tokens"], one["exact"]) for one in found} == {
         (rendered_length(rendering, path, body), True)
     }
+
+
+@pytest.mark.parametrize(("path", "body", "tokens"), agents.RENDERED.values(), ids=agents.RENDERED)
+def test_the_recorded_sizes_of_agents_requests(rendering, path, body, tokens):
+    assert rendered_length(rendering, path, body) == tokens
 
 
 def test_a_custom_tool_is_counted_by_an_upper_bound(rendering, proxies):

@@ -118,5 +118,27 @@ def openai_agent(results=("main.py\n",)):
     }
 
 
+def litellm_agent():
+    """It marks the last tool for caching, and a call with no arguments comes back empty."""
+    body = openai_agent()
+    body["tools"][-1] |= _CACHED
+    body["messages"][2]["tool_calls"][0]["function"]["arguments"] = ""
+    body["messages"][2]["reasoning_content"] = "List the files first."
+    return body
+
+
+def claude_code_in_one_string():
+    body = claude_code()
+    return body | {"system": "\n".join(block["text"] for block in body["system"])}
+
+
 def _text(text):
     return {"type": "text", "text": text}
+
+
+# What vLLM 0.35 renders under data/probe-template.jinja. tests/real holds it to these numbers.
+RENDERED = {
+    "openai": ("/v1/chat/completions", openai_agent(), 164),
+    "litellm": ("/v1/chat/completions", litellm_agent(), 175),
+    "claude code": ("/v1/messages", claude_code(), 184),
+}

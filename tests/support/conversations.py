@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 texts = st.sampled_from(
     ["Hi", " spaced \n", "東京 🌍", 'a "quoted" <b>', "<|im_end|>", "12345", "x\n\ny", "Done."]
 )
+# vLLM strips this line from a system prompt, in some of its forms with all that follows.
+system_texts = texts | st.just("x-anthropic-billing-header: cch=0;\nBe brief.")
 maybe_empty = texts | st.just("")
 names = st.sampled_from(["add", "get_weather"])
 efforts = st.sampled_from(["none", "low", "high"])
@@ -57,8 +59,9 @@ _turn = st.one_of(
     ),
     record(role="tool", tool_call_id="call_1", content=_content),
 )
+_cached = {"cache_control": st.just({"type": "ephemeral"})}
 _plain_options = {
-    "tools": some(record(type="function", function=_function), 0),
+    "tools": some(record(_cached, type="function", function=_function), 0),
     "add_special_tokens": st.booleans(),
 }
 _other_options = {
@@ -152,7 +155,7 @@ _exchange = st.one_of(
 )
 messages = record(
     {
-        "system": texts | some(_block),
+        "system": system_texts | some(record(type="text", text=system_texts)),
         "tools": some(record({"description": texts}, name=names, input_schema=schemas)),
         "thinking": st.sampled_from(
             [{"type": "disabled"}, {"type": "enabled", "budget_tokens": 1024}]
