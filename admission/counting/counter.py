@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from admission import workers
-from admission.counting.bound import Opening, may_be_huge
+from admission.counting.bound import Opening, check_can_tokenize, may_be_huge
 from admission.counting.calls import map_bounded
 from admission.counting.conversation import Conversation, Feature, Style, Unsupported, prepare
 from admission.counting.local import LocalTokenizer
@@ -93,7 +93,8 @@ class PromptCounter:
             prompts = [Text(text, add_special_tokens=False) for text in texts]
             if self.remote and Feature.TEXT not in self._trusted_for(caller):
                 return await self.remote.ids_of_each(prompts, caller)
-            return await workers.run(sum(map(len, texts)), partial(self._local_ids, prompts))
+            work = partial(self._local_ids, prompts, caller.reach)
+            return await workers.run(sum(map(len, texts)), work)
 
         return encode
 
@@ -124,8 +125,8 @@ class PromptCounter:
                 draft.weight += len(draft.queries[index].payload)
             bulk = text.text if text else certain_text(prompt) if suspect else ""
             if may_be_huge(len(bulk), caller.reach):
-                draft.openings[index] = Opening.of(bulk)
-                draft.weight += len(draft.openings[index].half)
+                draft.openings[index] = Opening.of(bulk, caller.reach)
+                draft.weight += len(draft.openings[index].start)
         return draft
 
     async def finish(self, draft: Draft, caller: Caller) -> Count:
@@ -133,10 +134,11 @@ class PromptCounter:
         if not draft.weight:  # nothing was left for later
             return self._marked(lengths, sum(lengths), draft.local_features)
         for index, opening in draft.openings.items():
-            if bound := await opening.lower_bound(caller.reach, self.encoder(caller)):
+            if bound := await self._bound(opening, caller):
                 return Count.lower_bound(bound, index)
         for index, huge in draft.huge.items():
-            lengths[index] = await workers.run(len(huge.text), partial(self._local_length, huge))
+            work = partial(self._local_length, huge, caller.reach)
+            lengths[index] = await workers.run(len(huge.text), work)
         exact = True
         if draft.queries:
             counted = await map_bounded(partial(self._ask, caller), list(draft.queries.values()))
@@ -152,6 +154,12 @@ class PromptCounter:
     async def lengths(self, prompts: Sequence[Prompt], caller: Caller) -> tuple[int, ...]:
         """Count a few small prompts of the proxy's own."""
         return (await self.finish(self.draft(prompts, caller, 0), caller)).prompts
+
+    async def _bound(self, opening: Opening, caller: Caller) -> int | None:
+        try:
+            return await opening.lower_bound(caller.reach, self.encoder(caller))
+        except TooLongToCount as stopped:
+            return stopped.at_least
 
     async def _ask(self, caller: Caller, query: Query) -> int | TooLongToCount:
         assert self.remote
@@ -198,17 +206,19 @@ class PromptCounter:
         conversation = prepare(prompt, self._style)
         return conversation, conversation.features
 
-    def _local_ids(self, prompts: Sequence[Text]) -> list[list[int]]:
+    def _local_ids(self, prompts: Sequence[Text], reach: int) -> list[list[int]]:
         assert self.local
         ids = []
         for prompt in prompts:
             workers.checkpoint()
+            check_can_tokenize(prompt.text, reach)
             ids.append(self.local.ids(prompt))
         return ids
 
-    def _local_length(self, huge: _Huge) -> int:
+    def _local_length(self, huge: _Huge, reach: int) -> int:
         assert self.local
-        return self.local.length(Text(huge.text.decode(), huge.add_special_tokens))
+        check_can_tokenize(text := huge.text.decode(), reach)
+        return self.local.length(Text(text, huge.add_special_tokens))
 
     def _marked(
         self, prompts: Sequence[int], total: int, local_features: set[Feature], exact: bool = True

@@ -5,6 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
+from admission.counting import bound
 from admission.testing.simulator import MODEL
 from tests.support import agents
 from tests.support.inprocess import soon
@@ -247,9 +248,7 @@ async def test_kserves_lower_casing_is_learnt_from_a_bill_or_allowed_for(
 
 
 @pytest.mark.parametrize(
-    ("path", "body"),
-    [(CHAT, agents.openai_agent()), ("/v1/messages", agents.claude_code())],
-    ids=range(2),
+    ("path", "body"), [case[:2] for case in agents.RENDERED.values()], ids=agents.RENDERED
 )
 async def test_an_agents_history_is_counted_in_process(proxy, serve, vllm, path, body):
     expected = await (await serve(vllm)).verdict(path, body)
@@ -265,3 +264,35 @@ async def test_a_messages_turn_with_nothing_in_it_is_counted_by_the_server(proxy
     await proxy.verdict("/v1/messages", {"messages": turns, "max_tokens": 1})
     (asked,) = vllm.received("/v1/messages/count_tokens")
     assert asked.json["messages"] == turns
+
+
+async def test_what_follows_the_billing_line_in_a_system_string_is_counted(proxy):
+    forms = agents.claude_code_in_one_string(), agents.claude_code()
+    as_string, as_blocks = [await proxy.verdict("/v1/messages", body) for body in forms]
+    assert as_string == as_blocks
+
+
+async def test_an_opening_that_is_too_long_for_tokenize_shows_an_overflow(serve, vllm):
+    proxy = await serve(vllm)
+    reply = await proxy.post("/v1/messages", chat("7" * 2_100_000, max_tokens=1))
+    assert (reply.outcome, reply.longest) == ((422, "context_length_exceeded"), 131073)
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("\x04" * 200_000, "uncountable"),  # SmolLM2 has no token for it
+        ("\x04" * 100_000 + words(50_000), "context_length_exceeded"),
+        ("\x04" * 140_000, None),
+    ],
+    ids=["too few tokens to tell", "enough in the opening", "within the limit"],
+)
+@pytest.mark.parametrize("path", [COMPLETIONS, SYSTEM_ONE])
+async def test_the_text_that_is_tokenized_in_process_has_a_limit(
+    serve, start, vllm, monkeypatch, path, text, code
+):
+    monkeypatch.setattr(bound, "_MOST_BYTES", 150_000, raising=False)
+    proxy = await serve(start.shim(vllm), *LOCAL, "--cap", 10_000)
+    found = await proxy.verdict(path, decision(text) if path == SYSTEM_ONE else completion(text))
+    assert found["code"] == code
+    assert (found["prompt_tokens"] or 0) < 50_000
