@@ -41,8 +41,11 @@ class Site:
 class Probe:
     """One look at the servers behind. Each page is asked for once, however many kinds read it."""
 
-    def __init__(self, site: Site, *, in_doubt: bool = False) -> None:
+    def __init__(
+        self, site: Site, *, patience: float | None = None, in_doubt: bool = False
+    ) -> None:
         self.site = site
+        self.patience = patience or PROBE_SECONDS
         # A call has failed or a bill has differed since the last look, so look harder.
         self.in_doubt = in_doubt
         # The origin of the latest call, which is the one to blame for a timeout.
@@ -53,7 +56,7 @@ class Probe:
         self.asking = origin
         if (origin, path) not in self._pages:
             try:
-                answer = await self.site.client.call(origin, path, timeout=PROBE_SECONDS)
+                answer = await self.site.client.call(origin, path, timeout=self.patience)
             except Refusal as refusal:
                 if refusal.code is Code.UPSTREAM_TIMEOUT:
                     raise

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from admission.backends.base import Ailing, Backend, Probe, Site
+from admission.backends.base import OTHER, Ailing, Backend, Probe, Site
 from admission.backends.kinds import identify, stand_in
 from admission.errors import Code, Refusal
 from admission.logs import log, log_crash
@@ -101,6 +101,8 @@ def after(state: State, event: Event) -> State:
             return Down(state.backend, reason)
         case Up(backend) | Down(backend, silent=True), Slow(reason, silent):
             return Down(backend, reason, silent=True) if silent else Up(backend)
+        case Down(backend, _, spared), Slow(reason):
+            return Down(backend, reason, spared)
     return state
 
 
@@ -110,6 +112,8 @@ class Watch:
         self._doubt = asyncio.Event()
         # How often the server has been lost. A count that spans a loss may be another server's.
         self.losses = 0
+        # A server that reports no length is given this one, so a new value must be taken up.
+        self._found_with_len = site.settings.max_model_len
         self.state: State = Unidentified(
             stand_in(site), "the proxy is still identifying and testing its upstream"
         )
@@ -143,7 +147,9 @@ class Watch:
                     await self._doubt.wait()
 
     async def look(self) -> None:
-        probe = Probe(self._site, in_doubt=self._doubt.is_set())
+        # While requests are turned away, a slow answer is worth waiting for.
+        patience = None if self.state.serves(OTHER) else SILENCE_SECONDS
+        probe = Probe(self._site, patience=patience, in_doubt=self._doubt.is_set())
         self._doubt.clear()
         try:
             self._apply(Healthy(await self._find(probe)))
@@ -153,25 +159,34 @@ class Watch:
             if refusal.code is Code.UPSTREAM_TIMEOUT:
                 if probe.in_doubt:
                     self.doubt()  # the harder look is still owed
-                self._apply(Slow(refusal.message, await self._is_silent(probe.asking)))
+                self._apply(Slow(refusal.message, await self._is_silent(probe)))
             else:
                 self._apply(Lost(refusal.message))
 
     async def _find(self, probe: Probe) -> Backend:
-        state = self.state
+        state, given_len = self.state, self._site.settings.max_model_len
         if isinstance(state, Up) or (isinstance(state, Down) and (state.silent or state.spared)):
-            if same := await state.backend.recheck(probe):
+            same = await state.backend.recheck(probe)
+            if not same:
+                self.halt("the server behind has changed, and is being checked")
+            elif given_len == self._found_with_len:
                 return same
-            self.halt("the server behind has changed, and is being checked")
-        return await identify(probe, state.backend)
+        found = await identify(probe, state.backend)
+        self._found_with_len = given_len
+        return found
 
-    async def _is_silent(self, origin: str) -> bool:
-        client = self._site.client
+    async def _is_silent(self, probe: Probe) -> bool:
+        client, origin = self._site.client, probe.asking
+
+        def seconds_left() -> float:
+            quiet = time.monotonic() - client.heard.get(origin, 0)
+            return min(SILENCE_SECONDS, client.timeout) - quiet
+
         if self.state.backend.kind:
-            with contextlib.suppress(Refusal):
-                await self.state.backend.nudge()
-        quiet = time.monotonic() - client.heard.get(origin, 0)
-        return quiet > min(SILENCE_SECONDS, client.timeout)
+            with contextlib.suppress(Refusal, TimeoutError):
+                async with asyncio.timeout(max(seconds_left(), probe.patience)):
+                    await self.state.backend.nudge()
+        return seconds_left() < 0
 
     def _apply(self, event: Event) -> None:
         # The same state stays the same object, so that a change is quick to see.

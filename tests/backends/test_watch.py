@@ -10,6 +10,7 @@ from aiohttp import web
 from admission.backends import base, watch
 from admission.backends.base import Backend
 from admission.backends.watch import Down, Healthy, Lost, Slow, Unidentified, Unwell, Up, after
+from admission.counting import remote
 from admission.testing.simulator import MODEL
 from tests.support.inprocess import soon
 from tests.support.proxy import ROOT
@@ -37,7 +38,8 @@ SILENT = Down(KNOWN, "was", silent=True)
         (Up(KNOWN), Unwell(KNOWN, "now", ("api",)), Down(KNOWN, "now", ("api",))),
         (SILENT, Slow("now", False), Up(KNOWN)),
         (SILENT, Lost("now"), Down(KNOWN, "now")),
-        (Down(KNOWN, "was"), Slow("now", False), Down(KNOWN, "was")),
+        (Down(KNOWN, "was"), Slow("now", False), Down(KNOWN, "now")),
+        (Down(KNOWN, "was", ("api",)), Slow("now", False), Down(KNOWN, "now", ("api",))),
         (Down(KNOWN, "was"), Unwell(STRANGER, "now"), Unidentified(STRANGER, "now")),
     ],
 )
@@ -117,6 +119,46 @@ async def test_a_slow_health_route_costs_no_request_and_no_readiness(serve, vllm
     await soon(lambda: len(vllm.received("/health")) > 6)
     assert (await proxy.get("/readyz")).status == 200
     assert (await proxy.post(CHAT, chat())).status == 200
+    assert not proxy.events("not_ready")
+
+
+async def test_a_server_whose_health_is_always_slow_is_found_and_found_again(
+    serve, vllm, monkeypatch
+):
+    async def slowly(request):
+        await asyncio.sleep(0.2)
+        return web.Response()
+
+    monkeypatch.setattr(base, "PROBE_SECONDS", 0.1)
+    vllm.instead["/health"] = slowly
+    proxy = await serve(vllm)
+    vllm.answer("/health", {}, 503)
+    await proxy.wait_not_ready("answered 503")
+    vllm.instead["/health"] = slowly
+    assert (await (await proxy.wait_ready()).post(CHAT, chat())).status == 200
+
+
+async def test_a_slow_count_does_not_put_off_the_news_that_a_server_is_silent(
+    serve, vllm, monkeypatch
+):
+    proxy = await serve(vllm)
+    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(remote, "_CHECK_SECONDS", 3600)
+    vllm.instead["/health"] = vllm.instead["/tokenize"] = hang
+    assert await proxy.wait_not_ready("/health was silent")
+
+
+async def test_a_length_that_only_the_settings_give_can_be_raised_by_a_reload(serve, vllm):
+    async def admitted():
+        return (await proxy.verdict(CHAT, chat(words(500))))["admit"]
+
+    vllm.answer("/tokenize", {"detail": "Not Found"}, 404)
+    vllm.answer("/v1/models", {"data": [{"id": "smol"}]})
+    proxy = await serve(vllm, "--tokenizer", MODEL, "--max-model-len", 200)
+    assert not await admitted()
+    proxy.app.configure(proxy.app.settings.model_copy(update={"max_model_len": 4000}))
+    await soon(admitted)
     assert not proxy.events("not_ready")
 
 
