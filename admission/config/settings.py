@@ -64,6 +64,13 @@ def _cap(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError("expected a number of tokens above 0, or auto") from None
 
 
+def _pattern(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except (OverflowError, RecursionError):
+        raise ValueError("the regular expression is too large") from None
+
+
 def _rooted(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError("a route starts with /")
@@ -85,6 +92,7 @@ Lengths = Annotated[tuple[Positive, ...], BeforeValidator(_split_commas)]
 Paths = Annotated[
     tuple[Annotated[str, AfterValidator(_rooted)], ...], BeforeValidator(_split_commas)
 ]
+Pattern = Annotated[re.Pattern[str], WrapValidator(_pattern)]
 Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 Bytes = Annotated[ByteSize, Field(gt=0)]
@@ -197,7 +205,7 @@ class Settings(BaseSettings):
     on_count_mismatch: Literal["withhold", "warn"] = _setting(
         "withhold", "{withhold,warn}", "Whether to withhold an answer whose bill suggests a cut."
     )
-    logits_processor_pattern: re.Pattern[str] | None = _setting(
+    logits_processor_pattern: Pattern | None = _setting(
         None, "REGEX", "Allow the logits processors whose whole name matches. None is otherwise."
     )
     pass_: Annotated[Paths, NoDecode] = _setting(

@@ -68,5 +68,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise BadSetting(f"--config: {path} has an unknown key {key!r}{hint}")
         if field in values:
             raise BadSetting(f"--config: {path} sets {key!r} twice, in two spellings")
+        if isinstance(value, str) and "\0" in value:
+            raise BadSetting(f"--config: {path} has a NUL character in {key!r}")
         values[field] = value
     return values
