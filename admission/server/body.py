@@ -12,7 +12,7 @@ from admission.compression import CORRUPT, DECODERS
 from admission.errors import Code, Refusal, invalid
 from admission.server.capacity import Reservation
 
-# The longest a client may stall, in sending its request or in taking the reply.
+# The longest a client may stall in sending its request.
 CLIENT_PATIENCE_SECONDS = 30.0
 # A slower trickle than this uses the patience up too.
 _LEAST_BYTES_PER_SECOND = 1024

@@ -13,7 +13,6 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from admission.client import Client, connection_failure
-from admission.server import body
 from admission.server.auth import KEY_HEADERS
 from admission.server.exchange import SERVER_NAME, Exchange
 from admission.server.headers import end_to_end, writable
@@ -138,7 +137,6 @@ class Relay:
         timer = StallTimer(
             request.transport,
             server_limit=client.timeout,
-            client_limit=body.CLIENT_PATIENCE_SECONDS,
             server_stalled=lambda: reply.content.set_exception(TimeoutError()),
             client_stalled=lambda: _cut(request, reset=True),
             moved=lambda: client.heard.update({origin: time.monotonic()}),

@@ -7,7 +7,11 @@ import struct
 import termios
 from collections.abc import Callable
 
+# A slow reader shows only when its system makes room, which it does about 128 kB at a time.
+READER_PATIENCE_SECONDS = 180.0
 _LOOKS_PER_LIMIT = 4
+# A look also tells the watch that the server is still sending.
+_LONGEST_LOOK_SECONDS = 7.5
 _SWEEP_SECONDS = 0.5
 
 
@@ -42,14 +46,13 @@ class StallTimer:
         transport: asyncio.Transport | None,
         *,
         server_limit: float,
-        client_limit: float,
         server_stalled: Callable[[], None],
         client_stalled: Callable[[], None],
         moved: Callable[[], None],
     ) -> None:
         self.steps = 0
         self._transport = transport
-        self._limits = server_limit, client_limit
+        self._limits = server_limit, READER_PATIENCE_SECONDS
         self._stalled = server_stalled, client_stalled
         self._moved = moved
         self._loop = asyncio.get_running_loop()
@@ -60,7 +63,8 @@ class StallTimer:
         self._timer.cancel()
 
     def _later(self) -> asyncio.TimerHandle:
-        return self._loop.call_later(min(self._limits) / _LOOKS_PER_LIMIT, self._look)
+        wait = min(min(self._limits) / _LOOKS_PER_LIMIT, _LONGEST_LOOK_SECONDS)
+        return self._loop.call_later(wait, self._look)
 
     def _look(self) -> None:
         writing = self.steps % 2

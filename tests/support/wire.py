@@ -15,8 +15,8 @@ IDS = json.dumps(completion([1, 2])).encode()
 IMPATIENT = [
     sys.executable,
     "-c",
-    "import admission.server.body as body, admission.cli as cli;"
-    "body.CLIENT_PATIENCE_SECONDS = 0.6; cli.main()",
+    "from admission import cli; from admission.server import body, stalls;"
+    "body.CLIENT_PATIENCE_SECONDS = stalls.READER_PATIENCE_SECONDS = 0.6; cli.main()",
 ]
 
 
