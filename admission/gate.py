@@ -16,7 +16,7 @@ from admission.config.settings import Cap, Settings
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Caller
 from admission.errors import Refusal, invalid, not_guarded, not_ready, uncountable
-from admission.jsonbody import JsonObject, encode
+from admission.jsonbody import JsonObject, encode, parsing_charge
 from admission.ledger import fingerprint
 from admission.model import Admit, Job, Refuse, Verdict
 from admission.policy.fields import check_fields
@@ -78,7 +78,7 @@ class Gate:
         try:
             if route.barrier or route.api.read is None:
                 if request.fingerprints is not None:
-                    await workers.run(len(request.body), partial(_only_fingerprint, route, request))
+                    await _work_on(request, partial(_only_fingerprint, route, request))
                 return Refuse(route.barrier) if route.barrier else Admit(count, request.body)
             job, tally = await self._read(route, request)
             if tally is None:
@@ -95,7 +95,7 @@ class Gate:
             body = request.body
             if output and job.output:
                 rewrite = partial(_with_limit, route, request, job.output, output)
-                body = await workers.run(len(body), rewrite)
+                body = await _work_on(request, rewrite)
             if self.watch.losses != losses:
                 raise not_ready("the server went away or changed while this request was counted")
             return Admit(count, body, output, job.may_cut)
@@ -131,8 +131,7 @@ class Gate:
         caller = Caller(None, request.headers, request.brings_key)
         while True:
             try:
-                work = partial(self._read_now, route, request, caller)
-                return await workers.run(len(request.body), work)
+                return await _work_on(request, partial(self._read_now, route, request, caller))
             except Lesson as lesson:
                 learn = lesson.learn
             except Closed as closed:
@@ -175,6 +174,15 @@ async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterato
     tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
     async with Client(settings.upstream_timeout, _upstream_key(settings)) as client:
         yield Gate(Site(settings, client, tokenizer, may_run))
+
+
+async def _work_on(request: Request, work: Callable[[], workers.Result]) -> workers.Result:
+    """Run work that parses the body, if there is the memory for it."""
+    request.hold(charge := parsing_charge(len(request.body)))
+    try:
+        return await workers.run(len(request.body), work)
+    finally:
+        request.hold(-charge)
 
 
 def _parse(route: Route, request: Request) -> JsonObject:

@@ -14,7 +14,12 @@ MAX_DEPTH = 200
 # Parsed, `[],` takes twenty times its bytes, so the limit on bytes does not bound memory.
 MAX_NODES = 3_000_000
 
-_COMPACT = json.JSONEncoder(separators=(",", ":"))
+# One emoji makes a text four bytes a letter, and parsing and rendering hold three copies and more.
+_PARSING_BYTES_PER_BYTE = 14
+# Large bodies are parsed one at a time, so this much is set aside once, for all of them.
+_FREE_PARSING_BYTES = 512 * 1024 * 1024
+
+_COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
@@ -57,8 +62,13 @@ def _check_nodes(nodes: int) -> None:
 
 
 def encode(value: Any) -> bytes:
-    """As ASCII, in which a lone surrogate stays the escape that the client sent."""
-    return _COMPACT.encode(value).encode()
+    """As UTF-8, in which a lone surrogate stays the escape that the client sent."""
+    return _COMPACT.encode(value).encode(errors="backslashreplace")
+
+
+def parsing_charge(size: int) -> int:
+    """The memory that work on a body of `size` bytes may take, beyond what is set aside."""
+    return max(size * _PARSING_BYTES_PER_BYTE - _FREE_PARSING_BYTES, 0)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -2,10 +2,9 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -18,39 +17,40 @@ _REST_TURNS = 8
 _LONGEST_REST_SECONDS = 0.05
 
 
-class _Task(Generic[Result]):
-    """Stands in a thread's queue for the work, so that work which is given up is let go of."""
-
-    def __init__(self, work: Callable[[], Result]) -> None:
-        self.work: Callable[[], Result] | None = work
-
-    def perform(self) -> Result:
-        if self.work is None:
-            raise CancelledError
-        _here.task = self
-        try:
-            return self.work()
-        finally:
-            _here.task = None
-
-
 class _Lane:
     """Work waits on the event loop for a thread, so a loop that is behind starts no more of it."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, threads: int) -> None:
+        self._loop = loop
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="count")
         self._places = asyncio.Semaphore(threads)
 
     async def run(self, work: Callable[[], Result]) -> Result:
-        async with self._places:
-            return await self._perform(work)
-
-    async def _perform(self, work: Callable[[], Result]) -> Result:
-        task = _Task(work)
+        await self._places.acquire()
+        given_up = threading.Event()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, task.perform)
+            # A thread cannot be cancelled, so its place stays taken until it has ended.
+            return await asyncio.shield(self._start(work, given_up))
         finally:
-            task.work = None
+            given_up.set()
+
+    def _start(
+        self, work: Callable[[], Result], given_up: threading.Event
+    ) -> asyncio.Future[Result]:
+        def perform() -> Result:
+            _here.given_up = given_up
+            return _call(work)
+
+        def ended(future: asyncio.Future[Result]) -> None:
+            future.exception()  # or asyncio would log one that nobody waited for
+            self._free_place(self._loop.time() - started)
+
+        started, running = self._loop.time(), self._loop.run_in_executor(self._threads, perform)
+        running.add_done_callback(ended)
+        return running
+
+    def _free_place(self, worked: float) -> None:
+        self._places.release()
 
 
 class _RestingLane(_Lane):
@@ -60,19 +60,14 @@ class _RestingLane(_Lane):
     counted in turns as well as in time, because one turn is long while many bodies are arriving.
     """
 
-    def __init__(self) -> None:
-        super().__init__(threads=1)
-        self._rested_at = 0.0
+    def _free_place(self, worked: float) -> None:
+        self._rest(_REST_TURNS, min(worked / 4, _LONGEST_REST_SECONDS) / _REST_TURNS)
 
-    async def _perform(self, work: Callable[[], Result]) -> Result:
-        for turns_left in range(_REST_TURNS, 0, -1):
-            await asyncio.sleep((self._rested_at - time.monotonic()) / turns_left)
-        started = time.monotonic()
-        try:
-            return await super()._perform(work)
-        finally:
-            ended = time.monotonic()
-            self._rested_at = ended + min((ended - started) / 4, _LONGEST_REST_SECONDS)
+    def _rest(self, turns: int, each: float) -> None:
+        if turns:
+            self._loop.call_later(each, self._rest, turns - 1, each)
+        else:
+            self._places.release()
 
 
 class _LoopLane:
@@ -98,8 +93,8 @@ class _LoopLane:
             work, result = self._waiting.pop(0)
             try:
                 if not result.cancelled():
-                    result.set_result(work())
-            except Exception as error:
+                    result.set_result(_call(work))
+            except BaseException as error:
                 result.set_exception(error)
 
 
@@ -109,7 +104,8 @@ class _Lanes:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._tiny = _LoopLane(loop)
-        self._small, self._medium, self._large = _Lane(2), _Lane(2), _RestingLane()
+        self._small, self._medium = _Lane(loop, 2), _Lane(loop, 2)
+        self._large = _RestingLane(loop, 1)
 
     def for_size(self, size: int) -> _LoopLane | _Lane:
         if size <= _INLINE_BYTES:
@@ -123,7 +119,7 @@ class _ThisThread(threading.local):
     # On an event loop's thread.
     lanes: _Lanes | None = None
     # On a lane's thread.
-    task: _Task[Any] | None = None
+    given_up: threading.Event | None = None
 
 
 _here = _ThisThread()
@@ -139,5 +135,12 @@ async def run(size: int, work: Callable[[], Result]) -> Result:
 
 def checkpoint() -> None:
     """Call between the steps of long work, to stop it once nobody waits for its result."""
-    if _here.task and _here.task.work is None:
+    if _here.given_up and _here.given_up.is_set():
         raise CancelledError
+
+
+def _call(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except StopIteration as error:  # a future cannot hold one, and would never be done
+        raise RuntimeError("the work raised StopIteration") from error

@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 import aiohttp
 import uvloop
 
-from admission.server.body import CLIENT_PATIENCE_SECONDS
+from admission.server.stalls import READER_PATIENCE_SECONDS
 from admission.testing.simulator import MODEL
 from bench.latency import chat, post
 from bench.pages import verdict
@@ -30,12 +30,14 @@ _IDS = b'{"prompt":[1]}'
 
 
 def measure(vllm: Server, instant: Server, writer: Writer) -> Iterator[Row]:
-    with python("-m", "bench.stubs", "slow", "{port}", vllm.url) as slow:
-        yield from _memory(slow)
-    yield _stall(instant)
-    yield _abandoned(instant, writer)
-    yield _unread_log(instant)
-    yield _slow_reader(instant)
+    with ThreadPoolExecutor(1) as pool:
+        slow_reader = pool.submit(_slow_reader, instant)  # it takes minutes, and next to no work
+        with python("-m", "bench.stubs", "slow", "{port}", vllm.url) as slow:
+            yield from _memory(slow)
+        yield _stall(instant)
+        yield _abandoned(instant, writer)
+        yield _unread_log(instant)
+        yield slow_reader.result()
 
 
 def _memory(slow: Server) -> Iterator[Row]:
@@ -44,19 +46,25 @@ def _memory(slow: Server) -> Iterator[Row]:
         return json.dumps({"messages": [turn]}, ensure_ascii=False).encode()
 
     tiny_parts = json.dumps({"messages": [{"role": "user", "content": [[]] * 1_400_000}]}).encode()
+    padded = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "user": "u" * 10**6})
     mixes = {
         "500 chats of 0.9 MB, each with one emoji": [with_emoji(900_000)] * 500,
         "8 chats of 60 MB with an emoji, and 40 of 1.4 million empty lists": [
             *[with_emoji(60_000_000)] * 8,
             *[tiny_parts] * 40,
         ],
+        # At this size, parsing takes all the memory that is set aside for it and is charged none.
+        "With `--tokenizer`, 450 chats of 1 MB, and one each of 38 and 66 MB with an emoji": [
+            *[padded.encode()] * 450,
+            *map(with_emoji, (38_000_000, 66_000_000)),
+        ],
     }
     for name, bodies in mixes.items():
-        with proxy(slow.url) as server:
+        with proxy(slow.url, *(("--tokenizer", MODEL) if "--tokenizer" in name else ())) as server:
             statuses = uvloop.run(_send_together(server, _CHAT, bodies))
             peak = server.peak_megabytes()
         yield [
-            f"{name}, while `/tokenize` is slow",
+            f"{name}, while the server is slow",
             f"{peak:,.0f} MB at the peak; {len(bodies) - statuses[503]} were taken",
             verdict(f"under {_MOST_MEGABYTES:,} MB", peak < _MOST_MEGABYTES),
         ]
@@ -124,16 +132,16 @@ def _unread_log(instant: Server) -> Row:
 
 
 def _slow_reader(instant: Server) -> Row:
-    size, seconds = 20_000_000, 1.5 * CLIENT_PATIENCE_SECONDS
+    size, seconds = 20_000_000, 1.5 * READER_PATIENCE_SECONDS
     with proxy(instant.url) as server, ExitStack() as stack:
         steady, idle = (_ask_for(server, size, stack) for _ in range(2))
         taken, deadline = 0, time.monotonic() + seconds
         while time.monotonic() < deadline:
-            taken += len(steady.read(1000))
+            taken += len(steady.read(100))
             time.sleep(0.1)
         whole, cut = taken + _rest(steady) == size, _rest(idle) < size
     return [
-        f"For {seconds:.0f} s, one client takes 10 kB a second of its reply and another nothing",
+        f"For {seconds:.0f} s, one client takes 1 kB a second of its reply and another nothing",
         f"the first is {'served' if whole else 'reset'}; the second {'reset' if cut else 'served'}",
         verdict("only the second is reset", whole and cut),
     ]

@@ -10,10 +10,11 @@ import weakref
 
 import pytest
 
-from admission import workers
+from admission import jsonbody, workers
 from tests.support.inprocess import soon
-from tests.support.requests import CHAT, chat
-from tests.support.wire import answer_raw
+from tests.support.proxy import PATIENCE
+from tests.support.requests import CHAT, COMPLETIONS, chat
+from tests.support.wire import IDS, Generation, answer_raw
 
 LARGE, MEDIUM, SMALL = 2_000_000, 200_000, 20_000
 
@@ -76,6 +77,36 @@ async def test_no_more_work_is_started_while_the_loop_is_behind(size):
     assert len(started) == 10
 
 
+async def test_work_that_was_given_up_keeps_its_thread_until_it_has_ended():
+    running, first, second = threading.Event(), threading.Event(), Work()
+    given_up = asyncio.create_task(workers.run(LARGE, lambda: (running.set(), first.wait())))
+    await soon(running.is_set)
+    given_up.cancel()
+    waiting = asyncio.create_task(workers.run(LARGE, second))
+    await asyncio.sleep(0.1)
+    first.set()
+    started_while_the_loop_was_held = second.started.wait(0.1)
+    second.stop.set()
+    await waiting
+    assert not started_while_the_loop_was_held
+
+
+class Panic(BaseException):
+    """As a library that is written in Rust raises."""
+
+
+@pytest.mark.parametrize("size", [0, SMALL])
+@pytest.mark.parametrize(("error", "seen"), [(StopIteration, RuntimeError), (Panic, Panic)])
+async def test_no_exception_leaves_other_work_waiting(size, error, seen):
+    def fail():
+        raise error
+
+    async with asyncio.timeout(PATIENCE):
+        works = (workers.run(size, work) for work in (fail, lambda: 1))
+        failed, beside = await asyncio.gather(*works, return_exceptions=True)
+        assert (type(failed), beside, await workers.run(size, lambda: 2)) == (seen, 1, 2)
+
+
 async def test_work_that_is_given_up_stops_and_what_waited_is_let_go_of():
     first, second = Work(), Work()
     tasks = [asyncio.create_task(workers.run(LARGE, one)) for one in (first, second)]
@@ -111,6 +142,30 @@ async def test_a_waiting_request_is_charged_what_it_holds_and_holds_no_parsed_fo
     # As a str, the text alone would take four times the body.
     assert 2 * len(body) < charged < held < 4 * len(body)
     assert proxy.app.capacity.bytes == 0
+
+
+async def test_a_body_is_not_parsed_without_room_for_that_unless_it_is_alone(
+    serve, vllm, monkeypatch
+):
+    monkeypatch.setattr(jsonbody, "_FREE_PARSING_BYTES", 10 * SMALL, raising=False)
+    proxy = await serve(vllm, "--max-buffered-bytes", 10 * SMALL)
+    generation = Generation(vllm)
+    other = asyncio.create_task(proxy.post(COMPLETIONS, IDS))
+    await soon(generation.started.is_set)
+    modest, large = (chat(user="u" * size) for size in (SMALL, 2 * SMALL))
+    beside = [(await proxy.post(CHAT, body)).outcome for body in (modest, large)]
+    generation.proceed.set()
+    await other
+    assert beside == [(200, None), (503, "overloaded")]
+    assert (await proxy.post(CHAT, large)).status == 200
+    assert proxy.app.capacity.bytes == 0
+
+
+@pytest.mark.parametrize("letter", "\x7fж東🙂", ids=ascii)
+async def test_a_text_is_no_longer_in_the_call_that_counts_it_than_it_came(proxy, vllm, letter):
+    body = json.dumps(chat(letter * 100), ensure_ascii=False).encode()
+    await proxy.verdict(CHAT, body)
+    assert len(vllm.received("/tokenize")[-1].body) <= len(body)
 
 
 @pytest.mark.parametrize(
