@@ -8,6 +8,11 @@ PYTEST := $(BIN)/python -m pytest
 demo: .venv/run
 	@$(BIN)/admission-proxy demo
 
+# The tests start the proxy dozens of times, so its bytecode is kept. They also use every core, so
+# the libraries' own threads would only spin.
+test: export PYTHONDONTWRITEBYTECODE =
+test: export RAYON_NUM_THREADS = 1
+test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/dev
 	$(PYTEST) --numprocesses 3 --dist loadfile
 

@@ -5,6 +5,7 @@ import trustme
 from admission.testing.simulator import MODEL
 from tests.support.inprocess import run
 from tests.support.requests import CHAT
+from tests.support.retrieval import BERT
 
 
 def faults(*flags):
@@ -76,9 +77,7 @@ def test_shapes_that_disagree_with_the_model_length(vllm):
 
 
 def test_a_tokenizer_that_disagrees(vllm):
-    assert "--tokenizer" in faults(
-        "--upstream", vllm.url, "--tokenizer", "HuggingFaceTB/SmolLM3-3B"
-    )
+    assert "--tokenizer" in faults("--upstream", vllm.url, "--tokenizer", BERT)
 
 
 def test_a_key_that_is_wanted_and_a_bill_that_differs(vllm):

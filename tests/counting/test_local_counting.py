@@ -51,9 +51,9 @@ async def calls_to_count(proxy, vllm, path, body):
     return len(vllm.received("/tokenize"))
 
 
-@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["name"])
-async def test_local_counts_are_what_the_real_vllm_billed(proxy, case):
-    assert (await proxy.post(case["path"], case["body"])).total == case["prompt_tokens"]
+async def test_local_counts_are_what_the_real_vllm_billed(proxy):
+    counted = {one["name"]: (await proxy.post(one["path"], one["body"])).total for one in RECORDED}
+    assert counted == {one["name"]: one["prompt_tokens"] for one in RECORDED}
     assert (await local_state(proxy))["in_use"]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from functools import cache
 from os.path import commonprefix
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -26,7 +27,13 @@ runs = st.builds(
     str.__mul__, st.sampled_from(ATOMS), st.sampled_from([1, 1, 2, 3, 17, 255, 256, 700, 1301])
 )
 awkward = st.lists(runs, max_size=6).map("".join)
-local = cache(LocalTokenizer)
+
+
+@cache
+def local(name):
+    """It shares what transformers has loaded, which takes seconds for a large vocabulary."""
+    with mock.patch("admission.counting.local.load_pretrained", tokenizer):
+        return LocalTokenizer(name)
 
 
 @every_tokenizer
@@ -38,7 +45,8 @@ local = cache(LocalTokenizer)
 @example(head="words " * 200 + "<|im_", tails=["end|>", "other"])
 def test_counts_and_shared_head_equal_whole_prompt_counting(name, head, tails):
     async def encode(texts):
-        return [tokenizer(name).encode(text, add_special_tokens=False) for text in texts]
+        backend = tokenizer(name).backend_tokenizer
+        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     prompts = [head + tail for tail in tails]
     whole = asyncio.run(encode(prompts))
@@ -63,6 +71,6 @@ def test_the_fast_engine_gives_transformers_ids(name, text, special):
 
 
 def test_a_tokenizer_that_is_not_bpe_counts_in_full_though_its_file_truncates():
-    wordpiece = local("sentence-transformers/all-MiniLM-L6-v2")
+    wordpiece = LocalTokenizer("sentence-transformers/all-MiniLM-L6-v2")
     assert wordpiece.engine == "tokenizers"
     assert [wordpiece.length(Text("word " * size, True)) for size in (1, 900)] == [3, 902]

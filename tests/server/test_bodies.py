@@ -224,8 +224,8 @@ def test_depth_is_measured_outside_strings_only(noise, depth, charset):
 
 
 def test_numbers_count_as_values_and_punctuation_in_text_does_not():
-    body = {"text": '["x",1]' * MAX_NODES, "ids": [1] * (MAX_NODES - 4)}
-    assert parse_object(json.dumps(body).encode()) == body
-    body["ids"].append(1)
+    text, ids = '["x",1]' * MAX_NODES, MAX_NODES - 4
+    opening = json.dumps({"text": text}).encode()[:-1] + b', "ids": [' + b"1," * (ids - 1)
+    assert parse_object(opening + b"1]}") == {"text": text, "ids": [1] * ids}
     with pytest.raises(Refusal, match="keys and values"):
-        parse_object(json.dumps(body).encode())
+        parse_object(opening + b"1,1]}")
