@@ -4,10 +4,12 @@ aiohttp's own decompression is off: after a refusal it would go on inflating wha
 """
 
 import asyncio
+from functools import partial
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from admission import workers
 from admission.compression import CORRUPT, DECODERS
 from admission.errors import Code, Refusal, invalid
 from admission.server.capacity import Reservation
@@ -16,6 +18,8 @@ from admission.server.capacity import Reservation
 CLIENT_PATIENCE_SECONDS = 30.0
 # A slower trickle than this uses the patience up too.
 _LEAST_BYTES_PER_SECOND = 1024
+# Copying a larger body stalls the loop, and several often come to their end together.
+_JOINED_ON_THE_LOOP_BYTES = 4 * 1024 * 1024
 
 
 async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
@@ -67,7 +71,7 @@ async def _receive(request: web.BaseRequest, reservation: Reservation, limit: in
         _check_size(size, limit)
         reservation.hold(len(piece))
         pieces.append(piece)
-    return b"".join(pieces)
+    return await _join(pieces, size)
 
 
 async def _decompress(raw: bytes, encoding: str, reservation: Reservation, limit: int) -> bytes:
@@ -81,7 +85,13 @@ async def _decompress(raw: bytes, encoding: str, reservation: Reservation, limit
             pieces.append(piece)
     except CORRUPT:
         raise invalid(f"The body is declared as {encoding}, but is damaged or cut short.") from None
-    return b"".join(pieces)
+    return await _join(pieces, size)
+
+
+async def _join(pieces: list[bytes], size: int) -> bytes:
+    if size <= _JOINED_ON_THE_LOOP_BYTES:
+        return b"".join(pieces)
+    return await workers.run(size, partial(b"".join, pieces))
 
 
 def _check_size(size: int, limit: int) -> None:
