@@ -103,7 +103,7 @@ def after(state: State, event: Event) -> State:
             return Down(backend, reason, silent=True) if silent else Up(backend)
         case Down(backend, _, spared), Slow(reason):
             return Down(backend, reason, spared)
-    return state
+    raise AssertionError(f"no transition for {type(event).__name__}")
 
 
 class Watch:
