@@ -1,6 +1,6 @@
 """Parse, count, judge: a request goes in and a verdict comes out. Every command shares it."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -176,9 +176,17 @@ async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterato
         yield Gate(Site(settings, client, tokenizer, may_run))
 
 
-async def _work_on(request: Request, work: Callable[[], workers.Result]) -> workers.Result:
+def _work_on(request: Request, work: Callable[[], workers.Result]) -> Awaitable[workers.Result]:
     """Run work that parses the body, if there is the memory for it."""
-    request.hold(charge := parsing_charge(len(request.body)))
+    size = len(request.body)
+    charge = parsing_charge(size)
+    return _charged(request, charge, work) if charge else workers.run(size, work)
+
+
+async def _charged(
+    request: Request, charge: int, work: Callable[[], workers.Result]
+) -> workers.Result:
+    request.hold(charge)
     try:
         return await workers.run(len(request.body), work)
     finally:

@@ -17,6 +17,7 @@ from typing import Literal
 Level = Literal["debug", "info", "warning", "error"]
 
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
+_JSON = json.JSONEncoder(check_circular=False)
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:@-]+", re.ASCII)
 # About 2 MB, which is some seconds of the heaviest traffic.
 _MOST_LINES_WAITING = 10_000
@@ -103,15 +104,15 @@ def dropped_lines() -> int:
 
 def log(level: Level, event: str, **fields: object) -> None:
     if is_logged(level):
-        write([line(level, event, fields)])
+        given = {name: value for name, value in fields.items() if value is not None}
+        write([line(level, event, given)])
 
 
 def line(level: Level, event: str, fields: Mapping[str, object]) -> str:
-    given = {name: value for name, value in fields.items() if value is not None}
     if _on_terminal():
-        pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
+        pairs = " ".join(f"{name}={_readable(value)}" for name, value in fields.items())
         return f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n"
-    return json.dumps({"time": timestamp(), "level": level, "event": event, **given}) + "\n"
+    return _JSON.encode({"time": timestamp(), "level": level, "event": event, **fields}) + "\n"
 
 
 def write(lines: Sequence[str]) -> None:

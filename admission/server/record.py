@@ -69,23 +69,33 @@ class Recorder:
 def _fields(
     exchange: Exchange, ended_at: float, outcome: str, refusal: Refusal | None, failure: str | None
 ) -> dict[str, object]:
-    verdict, count = exchange.verdict, exchange.count or None
-    output = verdict.output if isinstance(verdict, Admit) else None
-    return {
-        "id": exchange.id,
-        "client": exchange.sender.name,
-        "method": exchange.request.method,
-        "route": exchange.api.name,
-        "status": exchange.status,
-        "verdict": outcome,
-        "code": refusal and refusal.code.value,
-        "prompt_tokens": None if count is None else count.longest,
-        "total_tokens": None if count is None else count.total,
-        "exact": None if count is None or count.exact else False,
-        "billed_tokens": exchange.billed,
-        "max_tokens": output and output.tokens,
-        "limit": refusal and refusal.limit,
-        "client_left": exchange.client_left or None,
-        "reason": failure,
-        "ms": round((ended_at - exchange.started) * 1000, 1),
-    }
+    fields: dict[str, object] = {"id": exchange.id}
+    if exchange.sender.name is not None:
+        fields["client"] = exchange.sender.name
+    fields["method"], fields["route"] = exchange.request.method, exchange.api.name
+    if exchange.status is not None:
+        fields["status"] = exchange.status
+    fields["verdict"] = outcome
+    if refusal:
+        fields["code"] = refusal.code.value
+    _add_tokens(fields, exchange)
+    if refusal and refusal.limit is not None:
+        fields["limit"] = refusal.limit
+    if exchange.client_left:
+        fields["client_left"] = True
+    if failure:
+        fields["reason"] = failure
+    fields["ms"] = round((ended_at - exchange.started) * 1000, 1)
+    return fields
+
+
+def _add_tokens(fields: dict[str, object], exchange: Exchange) -> None:
+    verdict = exchange.verdict
+    if verdict and (count := verdict.count):
+        fields["prompt_tokens"], fields["total_tokens"] = count.longest, count.total
+        if not count.exact:
+            fields["exact"] = False
+    if exchange.billed is not None:
+        fields["billed_tokens"] = exchange.billed
+    if isinstance(verdict, Admit) and verdict.output:
+        fields["max_tokens"] = verdict.output.tokens

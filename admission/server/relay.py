@@ -56,22 +56,19 @@ class Relay:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
             headers.update(self._client.credentials)
-        timeout = asyncio.timeout(None)
+        whole = aiohttp.BytesPayload(payload) if payload else None
+        sending = self._client.session.request(
+            request.method,
+            _url(origin, target or request.rel_url.raw_path_qs),
+            headers=headers,
+            data=request.content if uploads else whole,
+            allow_redirects=False,
+            auto_decompress=decompress,
+        )
         try:
-            async with timeout:
-                self._deadlines.add(timeout, self._client.timeout)
-                reply = await self._client.session.request(
-                    request.method,
-                    _url(origin, target or request.rel_url.raw_path_qs),
-                    headers=headers,
-                    data=request.content if uploads else payload or None,
-                    allow_redirects=False,
-                    auto_decompress=decompress,
-                )
+            reply = await self._deadlines.wait(sending, self._client.timeout)
         except _FAILURES as error:
             raise connection_failure(origin, error, self._client.timeout) from None
-        finally:
-            self._deadlines.waiting.pop(timeout, None)
         self._client.heard[origin] = time.monotonic()
         return reply
 

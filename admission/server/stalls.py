@@ -5,37 +5,51 @@ import contextlib
 import fcntl
 import struct
 import termios
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+Reply = TypeVar("Reply")
 
 # A slow reader shows only when its system makes room, which it does about 128 kB at a time.
 READER_PATIENCE_SECONDS = 180.0
 _LOOKS_PER_LIMIT = 4
 # A look also tells the watch that the server is still sending.
 _LONGEST_LOOK_SECONDS = 7.5
-_SWEEP_SECONDS = 0.5
+_SWEEP_SECONDS = 0.1
 
 
 class ReplyDeadlines:
     """One timer for all the requests that await the start of a reply."""
 
     def __init__(self) -> None:
-        # Each one's timeout, which is not yet set, and the loop's time at which it is due.
-        self.waiting: dict[asyncio.Timeout, float] = {}
+        # The loop's time at which each waiting task is due. One that was overdue is taken out.
+        self._due: dict[asyncio.Task[Any], float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, timeout: asyncio.Timeout, seconds: float) -> None:
-        """The caller takes it out of `waiting` again."""
-        loop = asyncio.get_running_loop()
-        self.waiting[timeout] = loop.time() + seconds
+    async def wait(self, reply: Awaitable[Reply], seconds: float) -> Reply:
+        """As `asyncio.wait_for`, but up to one sweep late."""
+        task = asyncio.current_task()
+        assert task
+        loop = task.get_loop()
+        self._due[task] = loop.time() + seconds
         if self._timer is None:
             self._timer = loop.call_later(min(seconds, _SWEEP_SECONDS), self._sweep)
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            if task not in self._due and not task.uncancel():
+                raise TimeoutError from None
+            raise
+        finally:
+            self._due.pop(task, None)
 
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()
-        for timeout, due in self.waiting.items():
-            if timeout.when() is None and due <= loop.time() + _SWEEP_SECONDS:
-                timeout.reschedule(due)
-        self._timer = loop.call_later(_SWEEP_SECONDS, self._sweep) if self.waiting else None
+        now = loop.time()
+        for task in [task for task, due in self._due.items() if due <= now]:
+            del self._due[task]
+            task.cancel()
+        self._timer = loop.call_later(_SWEEP_SECONDS, self._sweep) if self._due else None
 
 
 class StallTimer:
