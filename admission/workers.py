@@ -15,6 +15,8 @@ _MEDIUM_BYTES = 1024 * 1024
 # A request on a new connection takes about five turns of the loop to be accepted and answered.
 _REST_TURNS = 8
 _LONGEST_REST_SECONDS = 0.05
+# Work on the loop waits at most this many further turns for other work to join it.
+_GATHERING_TURNS = 8
 
 
 class _Lane:
@@ -71,7 +73,7 @@ class _RestingLane(_Lane):
 
 
 class _LoopLane:
-    """Work that stays on the event loop. All that arrives in one turn is done in one go.
+    """Work that stays on the event loop. What arrives turn after turn is done in one go.
 
     A request passes through more code than the processor's cache holds, so each step costs much
     less when several requests take it together.
@@ -83,10 +85,16 @@ class _LoopLane:
 
     def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
         if not self._waiting:
-            self._loop.call_soon(self._perform)
+            self._loop.call_soon(self._gather, 0, _GATHERING_TURNS)
         result: asyncio.Future[Result] = self._loop.create_future()
         self._waiting.append((work, result))
         return result
+
+    def _gather(self, seen: int, turns: int) -> None:
+        if turns and len(self._waiting) > seen:
+            self._loop.call_soon(self._gather, len(self._waiting), turns - 1)
+        else:
+            self._perform()
 
     def _perform(self) -> None:
         while self._waiting:

@@ -91,6 +91,24 @@ async def test_work_that_was_given_up_keeps_its_thread_until_it_has_ended():
     assert not started_while_the_loop_was_held
 
 
+async def _arrivals_seen_by_tiny_work(turns):
+    """One piece of work arrives in each turn. How many had arrived when each was done?"""
+    tasks = []
+    for _ in range(turns):
+        tasks.append(asyncio.create_task(workers.run(0, lambda: len(tasks))))
+        await asyncio.sleep(0)
+    return await asyncio.gather(*tasks)
+
+
+async def test_tiny_work_that_arrives_turn_after_turn_is_done_in_one_go():
+    assert await _arrivals_seen_by_tiny_work(6) == [6] * 6
+
+
+async def test_tiny_work_does_not_wait_for_the_end_of_a_long_run_of_arrivals():
+    seen = await _arrivals_seen_by_tiny_work(100)
+    assert max(arrived - place for place, arrived in enumerate(seen)) <= 12
+
+
 class Panic(BaseException):
     """As a library that is written in Rust raises."""
 
