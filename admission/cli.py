@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import uvloop
-
-from admission import __version__
+from admission import __version__, system
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings, unknown_variables
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 from admission.logs import log, printable, set_level
 
 _PROGRAM = "admission-proxy"
@@ -33,6 +31,7 @@ There are four other commands, each with its own --help:
   report LEDGER   Say whether every prompt of a recorded run was answered whole.
   demo            Show a cut and its refusal, on a simulated server."""
 _COMMANDS = {
+    "serve": _ABOUT,
     "demo": "Show a record that a shim cuts and the proxy refuses, on a simulated vLLM.",
     "check": "List the records of a data set that would be refused. None is answered.\n"
     "It exits 0 if all fit, 1 if any is refused or unreadable, and 2 if it could not check.",
@@ -41,7 +40,6 @@ _COMMANDS = {
     "doctor": "Test the server, the tokenizer and the limits, with one tiny real request.\n"
     "It exits 0 if all is well, and 1 if not.",
 }
-_OPERANDS = {"check": "FILE ", "report": "LEDGER... "}
 _SOURCES = """\
 Any setting can be given in three ways. The flag --total-cap overrides the variable
 ADMIT_TOTAL_CAP, which overrides the key total-cap in the --config file."""
@@ -86,39 +84,47 @@ def _fail(message: str) -> int:
 
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the options given to it."""
-    command = argv[0] if argv and argv[0] in _COMMANDS else "serve"
-    parser = _Parser(
-        prog=_PROGRAM if command == "serve" else f"{_PROGRAM} {command}",
-        usage=f"%(prog)s {_OPERANDS.get(command, '')}[flags]",
-        description=_COMMANDS.get(command, _ABOUT),
-        epilog=None if command == "demo" else _SOURCES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--version", action="version", version=f"{_PROGRAM} {__version__}")
-    if command == "check":
-        formats = "JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
-        add("file", metavar="FILE", help=f"The data set, as {formats}")
-        add("--json", action="store_true", dest="as_json", help="Print one verdict on each line.")
-        _add_reading(parser)
-    if command == "report":
-        add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order.")
-        add("--json", action="store_true", dest="as_json", help="Print the report as JSON.")
-        add("--html", metavar="FILE", help="Also write the report as one page of HTML.")
-        add("--against", metavar="FILE", help="Name this data set's records that did not arrive.")
-        _add_reading(parser)
-    if command == "demo":
-        add("--keep", action="store_true", help="Go on serving, and print curl lines to try.")
-    else:
-        add("--config", metavar="FILE", help="Read settings from this TOML file.")
-        _add_settings(parser)
-    options, unknown = parser.parse_known_args(argv if command == "serve" else argv[1:])
+
+    def command(name: str, operands: str = "", **how: Any) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name,
+            usage=f"%(prog)s {operands}[flags]",
+            description=_COMMANDS[name],
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+            **how,
+        )
+        made.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
+        return made
+
+    parser = _Parser(prog=_PROGRAM)
+    commands = parser.add_subparsers(dest="command")
+    _add_settings(command("serve", prog=_PROGRAM))
+    _add_settings(command("doctor"))
+    add = command("demo").add_argument
+    add("--keep", action="store_true", help="Go on serving, and print curl lines to try.")
+
+    add = (check := command("check", "FILE ")).add_argument
+    formats = "JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
+    add("file", metavar="FILE", help=f"The data set, as {formats}")
+    add("--json", action="store_true", dest="as_json", help="Print one verdict on each line.")
+
+    add = (report := command("report", "LEDGER... ")).add_argument
+    add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order.")
+    add("--json", action="store_true", dest="as_json", help="Print the report as JSON.")
+    add("--html", metavar="FILE", help="Also write the report as one page of HTML.")
+    add("--against", metavar="FILE", help="Name this data set's records that did not arrive.")
+    for reads_data in check, report:
+        _add_reading(reads_data)
+        _add_settings(reads_data)
+
+    named = argv and argv[0] in _COMMANDS
+    options, unknown = parser.parse_known_args(argv if named else ["serve", *argv])
     if unknown:
         # Only the first word: what follows a mistyped --api-key is a key.
-        parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
-    return command, vars(options)
+        commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]}")
+    return options.command, vars(options)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:
@@ -137,6 +143,8 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _SOURCES
+    parser.add_argument("--config", metavar="FILE", help="Read settings from this TOML file.")
     for name, field in Settings.model_fields.items():
         if name in _HEADINGS:
             add = parser.add_argument_group(_HEADINGS[name]).add_argument
@@ -155,10 +163,9 @@ def _run(command: str, options: dict[str, Any]) -> int:
     if command == "demo":
         from admission.commands.demo import demo
 
-        return uvloop.run(demo(keep=options.get("keep", False)))
+        return system.run(demo(keep=options.get("keep", False)))
     if command == "serve":
-        # A tokenizer can take long to load. Until the proxy can reload, the signal waits.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+        system.hold_reloads()  # a tokenizer can take long to load
     settings = settings_from(options)
     set_level(settings.log_level)
     if unknown := unknown_variables():
@@ -166,19 +173,19 @@ def _run(command: str, options: dict[str, Any]) -> int:
     if command == "doctor":
         from admission.commands.doctor import doctor
 
-        return uvloop.run(doctor(settings))
+        return system.run(doctor(settings))
     if command != "serve":
         return _run_on_files(command, settings, options)
     from admission.server.lifecycle import serve
 
-    uvloop.run(serve(settings, lambda: settings_from(options)))
+    system.run(serve(settings, lambda: settings_from(options)))
     return 0
 
 
 def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> int:
     from admission.commands.check import check
-    from admission.commands.records import Reading
     from admission.commands.report import report
+    from admission.datasets.records import Reading
 
     given, as_json = options.get, options.get("as_json", False)
     reading = Reading(given("route"), given("template"), given("id_field"))
@@ -191,7 +198,7 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
     # asyncio's own handler would wait for the next await, and reading a file has none.
     before = signal.signal(signal.SIGINT, _leave_at_once)
     try:
-        return uvloop.run(work)
+        return system.run(work)
     finally:
         signal.signal(signal.SIGINT, before)
 

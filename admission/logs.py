@@ -4,130 +4,88 @@ import contextlib
 import json
 import logging
 import os
+import queue
 import re
-import stat
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from logging.handlers import QueueListener
 from typing import Literal
 
 Level = Literal["debug", "info", "warning", "error"]
 
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
-_JSON = json.JSONEncoder(check_circular=False)
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:@-]+", re.ASCII)
 # About 2 MB, which is some seconds of the heaviest traffic.
 _MOST_LINES_WAITING = 10_000
-_BATCH_SECONDS = 0.02
 _LAST_WORDS_SECONDS = 1
 
 
-class _Sink:
+class _Sink(QueueListener):
     """Standard error. Behind a thread, a reader that stops costs lines and not requests."""
 
     def __init__(self) -> None:
+        self.waiting = queue.Queue[str](_MOST_LINES_WAITING)
+        super().__init__(self.waiting)
         self.least_rank = _RANKS["info"]
+        self.in_background = False
         self.dropped = 0
-        self._waiting: list[str] | None = None
-        self._changed = threading.Condition()
 
-    def write(self, lines: Sequence[str]) -> None:
-        if self._waiting is None:
-            self._write_now(lines)
-            return
-        with self._changed:
-            room = _MOST_LINES_WAITING - len(self._waiting)
-            self._waiting += lines[:room]
-            self.dropped += max(len(lines) - room, 0)
-            self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def in_background(self) -> Iterator[None]:
-        waiting: list[str] = []
-        self._waiting = waiting
-        threading.Thread(target=self._drain, args=[waiting], daemon=True).start()
+    def write(self, line: str) -> None:
         try:
-            yield
-        finally:
-            with self._changed:
-                self._changed.wait_for(lambda: not waiting, _LAST_WORDS_SECONDS)
-                self._waiting = None
+            (self.waiting.put_nowait if self.in_background else sys.stderr.write)(line)
+        except (OSError, queue.Full):
+            self.dropped += 1
 
-    def _write_now(self, lines: Sequence[str]) -> None:
+    def handle(self, record: object) -> None:
+        """Not through sys.stderr, whose lock a stuck thread would hold at the exit."""
+        data = str(record).encode()
         try:
-            sys.stderr.write("".join(lines))
+            while data:
+                data = data[os.write(sys.stderr.fileno(), data) :]
         except OSError:
-            self.dropped += len(lines)
-
-    def _drain(self, waiting: list[str]) -> None:
-        while True:
-            with self._changed:
-                lines = list(self._changed.wait_for(lambda: waiting))
-            # Not through sys.stderr, whose lock a stuck thread would hold at the exit.
-            data, failed = "".join(lines).encode(), False
-            try:
-                while data:
-                    data = data[os.write(sys.stderr.fileno(), data) :]
-            except OSError:
-                failed = True
-            with self._changed:
-                del waiting[: len(lines)]
-                self.dropped += len(lines) if failed else 0
-                self._changed.notify_all()
-            time.sleep(_BATCH_SECONDS)
+            self.dropped += 1
 
 
-_sink = _Sink()
+sink = _Sink()
 
 
-def never_blocking() -> contextlib.AbstractContextManager[None]:
-    """A pipe, a socket or a terminal can stop taking lines. A file has no reader to wait for."""
-    mode = os.fstat(sys.stderr.fileno()).st_mode
-    has_reader = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or _on_terminal()
-    return _sink.in_background() if has_reader else contextlib.nullcontext()
+@contextlib.contextmanager
+def never_blocking() -> Iterator[None]:
+    sink.start()
+    sink.in_background = True
+    try:
+        yield
+    finally:
+        # Stopping the listener would wait for ever on a reader that has stopped.
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while sink.waiting.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.01)
+        sink.in_background = False
 
 
 def set_level(level: Level) -> None:
-    _sink.least_rank = _RANKS[level]
-
-
-def is_logged(level: Level) -> bool:
-    return _RANKS[level] >= _sink.least_rank
-
-
-def dropped_lines() -> int:
-    return _sink.dropped
+    sink.least_rank = _RANKS[level]
 
 
 def log(level: Level, event: str, **fields: object) -> None:
-    if is_logged(level):
-        given = {name: value for name, value in fields.items() if value is not None}
-        write([line(level, event, given)])
-
-
-def line(level: Level, event: str, fields: Mapping[str, object]) -> str:
-    if _on_terminal():
-        pairs = " ".join(f"{name}={_readable(value)}" for name, value in fields.items())
-        return f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n"
-    return _JSON.encode({"time": timestamp(), "level": level, "event": event, **fields}) + "\n"
-
-
-def write(lines: Sequence[str]) -> None:
-    _sink.write(lines)
+    """A field that is None is left out."""
+    if _RANKS[level] < sink.least_rank:
+        return
+    given = {name: value for name, value in fields.items() if value is not None}
+    if sys.stderr.isatty():
+        pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
+        sink.write(f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n")
+    else:
+        sink.write(
+            json.dumps({"time": timestamp(), "level": level, "event": event, **given}) + "\n"
+        )
 
 
 def timestamp() -> str:
-    """The time in UTC, to the millisecond, as in ISO 8601."""
-    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_to_the_second(second)}.{millisecond:03}+00:00"
-
-
-@lru_cache(maxsize=1)
-def _to_the_second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def log_crash(event: str, error: BaseException, **fields: object) -> None:
@@ -152,11 +110,6 @@ class _LibraryHandler(logging.Handler):
         kind = record.exc_info[0] if record.exc_info else None
         summary = record.getMessage().partition("\n")[0]
         log("warning", "library", name=record.name, said=summary, exception=kind and kind.__name__)
-
-
-@cache
-def _on_terminal() -> bool:
-    return sys.stderr.isatty()
 
 
 def _readable(value: object) -> str:

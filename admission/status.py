@@ -1,12 +1,12 @@
 """The body of GET /admission/limits: the server, each limit in force, and where it came from."""
 
 from admission import __version__
-from admission.backends.watch import Up
 from admission.config.rules import CLIENTS_CAP
 from admission.config.settings import Cap
+from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
+from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
+from admission.core.states import Up
 from admission.gate import Gate
-from admission.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
-from admission.policy.limits import MAX_INPUTS, MAX_PROMPTS
 
 # A list of what to show, so that no key can come to be shown by accident.
 _SHOWN_SETTINGS = (
@@ -17,31 +17,32 @@ _SHOWN_SETTINGS = (
     "max_buffered_bytes",
     "upstream_timeout",
 )
+_BY_THE_SERVER = {"tokenize": True, "local": None}
 
 
 def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
     settings, state = gate.rules.settings, gate.watch.state
-    backend, given = state.backend, gate.rules.settings.max_model_len
+    server, given = state.server, gate.rules.settings.max_model_len
     return {
         "version": __version__,
         "ready": isinstance(state, Up),
         "reason": state.reason or None,
         "shadow": settings.shadow,
-        "server": backend.kind,
+        "server": server.kind,
         "upstream": settings.upstream,
-        "vllm": backend.origin,
-        "models": {name: _lower(length, given) for name, length in backend.models.items()},
+        "vllm": server.origin,
+        "models": {name: _lower(length, given) for name, length in server.models.items()},
         "limits": {
             name: {"value": value, "source": None if value is None else source}
             for name, (value, source) in _limits(gate, clients_cap).items()
         },
-        "counting": backend.counting(),
+        "counting": server.counter.describe() if server.counter else server.kind and _BY_THE_SERVER,
     }
 
 
 def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]]:
-    settings, hardware, backend = gate.rules.settings, gate.rules.hardware, gate.watch.state.backend
-    model_len = _lower(backend.model_len, settings.max_model_len)
+    settings, hardware, server = gate.rules.settings, gate.rules.hardware, gate.watch.state.server
+    model_len = _lower(server.model_len, settings.max_model_len)
     given_len = model_len == settings.max_model_len
     cap = clients_cap or settings.cap
     return {
@@ -53,14 +54,14 @@ def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]
         ),
         "max_model_len": (
             model_len,
-            settings.source_of("max_model_len") if given_len else backend.engine_title,
+            settings.source_of("max_model_len") if given_len else server.title,
         ),
         "warmup_shapes": ([shape._asdict() for shape in hardware.shapes] or None, hardware.source),
         "block_size": (hardware.block_size, hardware.source),
         "pooling_prompt_len": (hardware.pooling_len, hardware.pooling_source),
         "shim_record_tokens": (None, ""),
         "shim_context_tokens": (None, ""),
-        **backend.own_limits(),
+        **server.limits,
         "max_prompts": (MAX_PROMPTS, "fixed"),
         "max_inputs": (MAX_INPUTS, "fixed"),
         "max_json_depth": (MAX_DEPTH, "fixed"),

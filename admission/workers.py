@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Result = TypeVar("Result")
 
@@ -15,8 +15,6 @@ _MEDIUM_BYTES = 1024 * 1024
 # A request on a new connection takes about five turns of the loop to be accepted and answered.
 _REST_TURNS = 8
 _LONGEST_REST_SECONDS = 0.05
-# Work on the loop waits at most this many further turns for other work to join it.
-_GATHERING_TURNS = 8
 
 
 class _Lane:
@@ -72,52 +70,15 @@ class _RestingLane(_Lane):
             self._places.release()
 
 
-class _LoopLane:
-    """Work that stays on the event loop. What arrives turn after turn is done in one go.
-
-    A request passes through more code than the processor's cache holds, so each step costs much
-    less when several requests take it together.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
-
-    def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
-        if not self._waiting:
-            self._loop.call_soon(self._gather, 0, _GATHERING_TURNS)
-        result: asyncio.Future[Result] = self._loop.create_future()
-        self._waiting.append((work, result))
-        return result
-
-    def _gather(self, seen: int, turns: int) -> None:
-        if turns and len(self._waiting) > seen:
-            self._loop.call_soon(self._gather, len(self._waiting), turns - 1)
-        else:
-            self._perform()
-
-    def _perform(self) -> None:
-        while self._waiting:
-            work, result = self._waiting.pop(0)
-            try:
-                if not result.cancelled():
-                    result.set_result(_call(work))
-            except BaseException as error:
-                result.set_exception(error)
-
-
 class _Lanes:
     """The lanes of one event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._tiny = _LoopLane(loop)
         self._small, self._medium = _Lane(loop, 2), _Lane(loop, 2)
         self._large = _RestingLane(loop, 1)
 
-    def for_size(self, size: int) -> _LoopLane | _Lane:
-        if size <= _INLINE_BYTES:
-            return self._tiny
+    def for_size(self, size: int) -> _Lane:
         if size <= _SMALL_BYTES:
             return self._small
         return self._medium if size <= _MEDIUM_BYTES else self._large
@@ -135,6 +96,8 @@ _here = _ThisThread()
 
 async def run(size: int, work: Callable[[], Result]) -> Result:
     """Do `work` on `size` bytes of input. If the caller is cancelled, the work is given up."""
+    if size <= _INLINE_BYTES:
+        return _call(work)
     loop, lanes = asyncio.get_running_loop(), _here.lanes
     if lanes is None or lanes.loop is not loop:
         lanes = _here.lanes = _Lanes(loop)

@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from admission.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject
 from bench.pages import machine, publish, table
 from bench.processes import SHIM, Server, proxy, python
 

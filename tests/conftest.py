@@ -83,7 +83,7 @@ def _quick_in_process(monkeypatch):
 @pytest.fixture
 async def serve(aiohttp_raw_server, monkeypatch):
     """Starts a proxy in this process."""
-    monkeypatch.setattr(logs, "write", lambda lines: inprocess.log_lines.get([]).extend(lines))
+    monkeypatch.setattr(logs.sink, "write", lambda line: inprocess.log_lines.get([]).append(line))
     async with AsyncExitStack() as exits:
 
         async def serve(behind, *flags, ready=True, env=None):

@@ -12,7 +12,7 @@ from admission.cli import parse_arguments, settings_from
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings
 from admission.config.spyre import read_hardware
-from admission.errors import Code, Refusal
+from admission.core.errors import Code, Refusal
 from admission.ledger.format import RequestLine, ResultLine, RunLine
 from tests.support.proxy import COMMAND, ROOT, clean_env
 from tests.support.requests import CHAT, SYSTEM_ONE, chat, decision

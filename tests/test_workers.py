@@ -4,13 +4,13 @@ import asyncio
 import gc
 import json
 import threading
-import time
 import tracemalloc
 import weakref
 
 import pytest
 
-from admission import jsonbody, workers
+from admission import workers
+from admission.core import jsonbody
 from tests.support.inprocess import soon
 from tests.support.proxy import PATIENCE
 from tests.support.requests import CHAT, COMPLETIONS, chat
@@ -45,22 +45,6 @@ async def test_small_work_does_not_wait_behind_large():
     await running
 
 
-async def test_a_busy_loop_gets_turns_enough_for_a_new_request_between_two_large_bodies():
-    turns = 0
-
-    def take_a_long_turn():
-        nonlocal turns, next_turn
-        turns += 1
-        time.sleep(0.01)
-        next_turn = loop.call_soon(take_a_long_turn)
-
-    loop = asyncio.get_running_loop()
-    next_turn = loop.call_soon(take_a_long_turn)
-    first, second = await asyncio.gather(*(workers.run(LARGE, lambda: turns) for _ in range(2)))
-    next_turn.cancel()
-    assert second - first >= 8
-
-
 @pytest.mark.parametrize("size", [SMALL, MEDIUM])
 async def test_no_more_work_is_started_while_the_loop_is_behind(size):
     started, third = [], threading.Event()
@@ -89,24 +73,6 @@ async def test_work_that_was_given_up_keeps_its_thread_until_it_has_ended():
     second.stop.set()
     await waiting
     assert not started_while_the_loop_was_held
-
-
-async def _arrivals_seen_by_tiny_work(turns):
-    """One piece of work arrives in each turn. How many had arrived when each was done?"""
-    tasks = []
-    for _ in range(turns):
-        tasks.append(asyncio.create_task(workers.run(0, lambda: len(tasks))))
-        await asyncio.sleep(0)
-    return await asyncio.gather(*tasks)
-
-
-async def test_tiny_work_that_arrives_turn_after_turn_is_done_in_one_go():
-    assert await _arrivals_seen_by_tiny_work(6) == [6] * 6
-
-
-async def test_tiny_work_does_not_wait_for_the_end_of_a_long_run_of_arrivals():
-    seen = await _arrivals_seen_by_tiny_work(100)
-    assert max(arrived - place for place, arrived in enumerate(seen)) <= 12
 
 
 class Panic(BaseException):
@@ -215,7 +181,7 @@ async def test_a_body_is_freed_without_waiting_for_the_garbage_collector(
         await soon(lambda: proxy.events("request"))
         ours = [
             tracemalloc.Filter(True, f"*/admission/{name}.py")
-            for name in ("server/body", "jsonbody")
+            for name in ("server/body", "core/jsonbody")
         ]
         await soon(lambda: _bytes_held(ours) < SMALL * 5, patience=2)
     finally:

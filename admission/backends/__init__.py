@@ -1,1 +1,1 @@
-"""The servers that can be behind the proxy: one module for each kind, and the watch on them."""
+"""The servers that can be behind the proxy: one folder for each kind, and the watch on them."""

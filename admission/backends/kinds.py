@@ -1,80 +1,131 @@
 """The table of the kinds of server, and how the one behind is picked from it."""
 
-from admission.backends.base import Ailing, Backend, Probe, Site
-from admission.backends.generic import Generic
-from admission.backends.kserve import Kserve
-from admission.backends.llamacpp.backend import LlamaCpp
-from admission.backends.ollama.backend import Ollama
-from admission.backends.sglang import Sglang
-from admission.backends.shim import backend as shim
-from admission.backends.shim.decisions import decision_api
-from admission.backends.tei import Tei
-from admission.backends.vllm.backend import Vllm
-from admission.errors import not_ready
-from admission.model import Api
+from admission.backends.generic import table as generic
+from admission.backends.kserve import table as kserve
+from admission.backends.llamacpp import table as llamacpp
+from admission.backends.ollama import table as ollama
+from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
+from admission.backends.sglang import table as sglang
+from admission.backends.shim import table as shim
+from admission.backends.shim.loader import load_shim
+from admission.backends.tei import table as tei
+from admission.backends.vllm import table as vllm
+from admission.core.errors import Refusal
+from admission.core.server import Api, Identity, Pass, Server, rows
+from admission.core.states import Event, Lost, Unwell
+from admission.wire.apis import unguarded
+from admission.wire.paths import matches, normalised
 
 # Each is asked in turn whether the server is its own, so the surest signs come first.
-ENGINES: tuple[type[Backend], ...] = (LlamaCpp, Sglang, Ollama, Kserve, Tei, Vllm, Generic)
-# The shim is found apart, since it stands in front of one of the others.
-KINDS: tuple[type[Backend], ...] = (*ENGINES, shim.ShimBackend)
-# vLLM's come first, since its spelling of a shared path is the usual one.
-_APIS = (*Vllm.apis, *Ollama.apis, *(api for kind in KINDS for api in kind.apis))
-COUNTED_APIS = tuple(dict.fromkeys(api for api in _APIS if api.read is not None))
+KINDS: tuple[Kind, ...] = (
+    shim.KIND,
+    llamacpp.KIND,
+    sglang.KIND,
+    ollama.KIND,
+    kserve.KIND,
+    tei.KIND,
+    vllm.KIND,
+    generic.KIND,
+)
+_BY_NAME = {kind.name: kind for kind in KINDS}
 # These servers can be mounted under a prefix. Other kinds' paths are too plain to match so.
-_UNDER_ANY_PREFIX = shim.Front.apis
+_MOUNTED = (shim.KIND, vllm.KIND, kserve.KIND)
+# Where two kinds share a path, the first has its usual fields.
+_APIS = dict.fromkeys(api for kind in (*_MOUNTED, ollama.KIND, *KINDS) for api in kind.apis)
+COUNTED_APIS = tuple(api for api in _APIS if api.runs_prompts)
+_CLOSED_APIS = tuple(unguarded(*kind.closed).api for kind in KINDS if kind.closed)
+_MOUNTED_APIS = {api for kind in _MOUNTED for api in (*kind.apis, unguarded(*kind.closed).api)}
+_HELPERS = rows(*(Pass(api) for api in _APIS if not api.runs_prompts))
 
 
-def known_api(raw_path: str, path: str) -> Api | None:
+def known_api(raw_path: str) -> Api | None:
     """The API that some kind of server counts at a path."""
-    counted = (
-        api
-        for api in COUNTED_APIS
-        if path in api.paths or (api in _UNDER_ANY_PREFIX and path.endswith(api.paths))
-    )
-    return decision_api(raw_path) or next(counted, None)
+    return _first_at(raw_path, COUNTED_APIS)
 
 
-def known_closed(path: str) -> bool:
-    """Whether some kind of server runs a prompt at a path, which cannot be counted there."""
-    return path.endswith(Vllm.closed + Kserve.closed) or any(path in kind.closed for kind in KINDS)
+def known_closed(raw_path: str) -> Api | None:
+    """Some kind of server runs a prompt at this path, which cannot be counted there."""
+    return _first_at(raw_path, _CLOSED_APIS)
 
 
-def stand_in(site: Site) -> Backend:
-    """What stands for the server until it has been identified."""
-    if site.settings.shim:
-        return shim.stand_in(site)
-    return _Stranger(site=site, origin=site.engine)
+def _first_at(raw_path: str, apis: tuple[Api, ...]) -> Api | None:
+    path = normalised(raw_path)
+    for api in apis:
+        if any(
+            matches(one, raw_path, path) if api in _MOUNTED_APIS else one == path
+            for one in api.paths
+        ):
+            return api
+    return None
 
 
-async def identify(probe: Probe, last: Backend) -> Backend:
-    """The server behind, tested and ready to count. `last` is what was there before."""
+class Finder:
+    """Finds the server behind one site."""
 
-    async def find_engine(origin: str) -> Backend:
-        for kind in ENGINES:
-            if found := await kind.find(probe, origin):
-                return found.succeeding(last)
-        reason = await _describe_stranger(probe, origin)
-        if (await probe.get(origin, "/health")).status >= 500:
-            raise not_ready(reason)
-        raise Ailing(_Stranger(site=probe.site, origin=origin), reason)
+    def __init__(self, site: Site) -> None:
+        settings = site.settings
+        self._shim = load_shim(settings.shim, settings.shim_config) if settings.shim else None
+        self.stand_in = (
+            shim.unidentified(site, settings.vllm)
+            if self._shim
+            else stand_in(site.engine, _HELPERS)
+        )
 
-    return await shim.find(probe, last, find_engine) or await find_engine(probe.site.engine)
+    async def probe(self, look: Look, last: Server, same: Identity | None) -> Event | Absent:
+        """With `same`, it looks only for the engine that was there, and gives Absent otherwise."""
+
+        async def find_engine(look: Look) -> Event | Absent:
+            return await (_recheck(look, same) if same else self._identify(look, last))
+
+        if self._shim:
+            return await shim.probe(look, self._shim, last, find_engine)
+        return await find_engine(look.at(look.site.engine))
+
+    async def _identify(self, look: Look, last: Server) -> Event:
+        for kind in KINDS[1:] if self._shim else KINDS:
+            if not isinstance(found := await kind.probe(look, None), Absent):
+                if isinstance(found, Server):
+                    _keep_disproof(last, found)
+                return found
+        try:
+            return await _stranger(look)
+        except Refusal as refusal:
+            return as_event(refusal)
 
 
-class _Stranger(Backend):
-    apis = tuple(api for api in _APIS if not api.runs_prompts)
-    judges_host = True  # for all that is known
+async def signs_now(look: Look, identity: Identity) -> object:
+    return await _BY_NAME[identity.kind].signs(look.at(identity.origin))
 
 
-async def _describe_stranger(probe: Probe, origin: str) -> str:
-    health, models = [await probe.get(origin, path) for path in ("/health", "/v1/models")]
+async def _recheck(look: Look, same: Identity) -> Event | Absent:
+    # The last kind is only what is left when no other is found, and a negative fact expires.
+    if same.kind == KINDS[-1].name and same.facts.get("another kind") is None:
+        for kind in KINDS[1:-1]:
+            if isinstance(await kind.probe(look, None), Server | Unwell):
+                return Absent()
+        same.facts.put("another kind", False)
+    return await _BY_NAME[same.kind].probe(look, same)
+
+
+def _keep_disproof(last: Server, found: Server) -> None:
+    """A local tokenizer that a request disproved stays so while the same models are served."""
+    if last.counter and last.counter.disproved and found.counter and last.models == found.models:
+        found.counter.give_up_local(last.counter.disagreement or "")
+
+
+async def _stranger(look: Look) -> Event:
+    origin, health, models = look.origin, await look.get("/health"), await look.get("/v1/models")
     if health.status >= 500:
-        return f"{origin}/health answered {health.status}; wait for the server, or see its log"
+        return Lost(
+            f"{origin}/health answered {health.status}; wait for the server, or see its log"
+        )
     if models.status in (401, 403):
-        return f"{origin}/v1/models answered {models.status}; pass --upstream-api-key"
-    titles = ", ".join(kind.title for kind in KINDS if kind.kind not in (None, "generic"))
-    return (
-        f"{origin} answers {health.status} on /health and {models.status} on /v1/models, and "
-        f"behaves as none of these: {titles}; check --upstream, or, for another server with "
-        "OpenAI's API, pass --tokenizer and --max-model-len"
-    )
+        reason = f"{origin}/v1/models answered {models.status}; pass --upstream-api-key"
+    else:
+        titles = ", ".join(kind.title for kind in KINDS[:-1] if kind.apis)
+        reason = (
+            f"{origin} answers {health.status} on /health and {models.status} on /v1/models, and "
+            f"behaves as none of these: {titles}; check --upstream, or, for another server with "
+            "OpenAI's API, pass --tokenizer and --max-model-len"
+        )
+    return Unwell(stand_in(origin, _HELPERS), reason)

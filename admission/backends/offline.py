@@ -1,37 +1,50 @@
 """No server at all: `check --offline` counts every API with the tokenizer alone."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-from admission.backends.base import Backend, Site, Tally
-from admission.backends.llamacpp import apis as llamacpp
-from admission.backends.ollama import native
-from admission.backends.shim.backend import Front, ShimBackend
+from admission.backends.generic.table import READERS
+from admission.backends.kinds import COUNTED_APIS
+from admission.backends.probe import Site
+from admission.backends.shim import table as shim
 from admission.backends.shim.health import ShimHealth
-from admission.backends.shim.loader import ShimFile
+from admission.backends.shim.loader import ShimFile, load_shim
 from admission.backends.shim.rendering import Shim
-from admission.backends.tokenizing import Tokenizing
-from admission.backends.vllm.backend import Vllm
-from admission.backends.vllm.formulas import Formula, Method, ScoreTally
-from admission.counting.counter import PromptCounter
-from admission.counting.prompts import Caller
-from admission.dialects import chat, completions, pooling, responses
-from admission.dialects.reading import in_the_form_of
-from admission.dialects.scoring import Scoring
-from admission.jsonbody import JsonObject
-from admission.model import Api, Job
-from admission.policy.limits import UNLIMITED, Window
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.endpoints import Maker, Read, invoking
+from admission.backends.vllm.formulas import Formula, Method, score_tally
+from admission.backends.vllm.readers import (
+    chat,
+    cohere,
+    completions,
+    messages,
+    pooling,
+    responses,
+    scoring,
+)
+from admission.backends.vllm.readers.scoring import Scoring
+from admission.backends.vllm.tokenizing import Tokenizing, windows
+from admission.core.count import LOOSE
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import UNLIMITED
+from admission.core.server import Cuts, Endpoint, Identity, Server, Tally, rows
+from admission.tokenizer.prompts import Prompt
+from admission.wire.reading import in_the_form_of
+
+Form = TypeVar("Form")
 
 
-def _read_ollama_chat(body: JsonObject) -> Job[Any]:
+def _read_ollama_chat(body: JsonObject) -> Job[Prompt]:
     with in_the_form_of("Ollama chat", "messages"):
         for call in (call for turn in body["messages"] for call in turn.get("tool_calls") or ()):
             call["function"]["arguments"] = json.dumps(call["function"].get("arguments"))
     return chat.read(body)
 
 
-def _read_ollama_generate(body: JsonObject) -> Job[Any]:
+def _read_ollama_generate(body: JsonObject) -> Job[Prompt]:
     if body.get("raw"):
         return completions.read(body)
     turns = [("system", body.get("system")), ("user", body.get("prompt") or " ")]
@@ -40,48 +53,57 @@ def _read_ollama_generate(body: JsonObject) -> Job[Any]:
     )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Offline(Tokenizing):
-    kind = "offline"
-    apis = (
-        *Vllm.apis,
-        replace(native.CHAT_API, read=_read_ollama_chat),
-        replace(native.GENERATE_API, read=_read_ollama_generate),
-        replace(native.EMBED_API, read=pooling.read),
-        replace(
-            native.OLD_EMBED_API, read=lambda body: pooling.read({"input": body.get("prompt")})
+# By the name of the API, whichever kind of server has it.
+_READERS: dict[str, Read[Prompt]] = {api.name: read for api, read in READERS.items()} | {
+    "/v1/responses": partial(responses.read, support=responses.Support(tool_search=True)),
+    "/v1/messages": messages.read,
+    "/v2/embed": cohere.read,
+    "/api/chat": _read_ollama_chat,
+    "/api/generate": _read_ollama_generate,
+    "/api/embed": pooling.read,
+    "/api/embeddings": lambda body: pooling.read({"input": body.get("prompt")}),
+    "/completion": completions.read,
+}
+
+
+def without_a_server(site: Site) -> Server:
+    def roughly(read: Read[Form]) -> Read[Form]:
+        return lambda body: replace(read(body), slack=LOOSE)
+
+    def count_pairs(job: Job[Scoring], caller: Caller) -> Tally:
+        # Only a server can show how it scores. A pair is the longer prompt of the usual two.
+        assert site.tokenizer
+        formula = Formula(Method.PAIRED, site.tokenizer.pair_tokens)
+        return score_tally(engine, formula, job.prompts[0], caller)
+
+    settings, identity = site.settings, Identity("offline", site.engine, None)
+    length, make = settings.max_model_len or UNLIMITED, Maker(site, identity, Cuts.NEVER)
+    engine = Tokenizing(PromptCounter(None, site.tokenizer), windows({}, length))
+    listed: list[Endpoint[Any]] = [
+        *(
+            make(api, roughly(_READERS[api.name]), engine.count)
+            for api in reversed(COUNTED_APIS)
+            if api.name in _READERS
         ),
-        replace(llamacpp.CHAT_API, read=chat.read),
-        replace(llamacpp.NATIVE_API, read=completions.read),
-        replace(llamacpp.RESPONSES_API, read=responses.read),
-        replace(llamacpp.EMBEDDINGS_API, read=pooling.read),
+        make(scoring.RERANK_API, roughly(scoring.read_rerank), count_pairs),
+        make(scoring.SCORE_API, roughly(scoring.read_score), count_pairs),
+    ]
+    server = Server(
+        kind=identity.kind,
+        title="the server",
+        identity=identity,
+        origin=identity.origin,
+        models={},
+        model_len=length,
+        routes=rows(*listed, invoking(make, listed, lambda: True)),
+        judges_host=False,
+        counter=engine.counter,
     )
-
-    def read(self, api: Api, body: JsonObject) -> Job[Any]:
-        if api is responses.API:
-            return replace(responses.read(body, responses.Support(tool_search=True)), exact=False)
-        return replace(super().read(api, body), exact=False)
-
-    def tally(self, api: Api, job: Job[Any], caller: Caller, size: int) -> Tally:
-        if isinstance(job.prompts[0], Scoring) and self.counter.local:
-            # Only a server can show how it scores. A pair is the longer prompt of the usual two.
-            formula = Formula(Method.PAIRED, self.counter.local.pair_tokens)
-            return ScoreTally(self, formula, job.prompts[0], caller, size)
-        return super().tally(api, job, caller, size)
-
-    def window(self, model: Any) -> Window:
-        return Window(self.model_len)
-
-
-def without_a_server(site: Site, stand_in: Backend) -> Backend:
-    length = site.settings.max_model_len or UNLIMITED
-    counter = PromptCounter(None, site.tokenizer)
-    engine = _Offline(site=site, origin=site.engine, model_len=length, counter=counter)
-    if not (isinstance(stand_in, Front) and stand_in.file):
-        return engine
-    health = _as_configured(stand_in.file, site.settings.max_model_len)
-    shim = Shim(stand_in.file, health, site.settings.shim_context_slack)
-    return ShimBackend.before(engine, stand_in.file, shim)
+    if not settings.shim:
+        return server
+    file = load_shim(settings.shim, settings.shim_config)
+    health = _as_configured(file, settings.max_model_len)
+    return shim.before(site, server, Shim(file, health, settings.shim_context_slack), identity)
 
 
 def _as_configured(file: ShimFile, model_len: int | None) -> ShimHealth:

@@ -1,95 +1,99 @@
-"""Where a request goes. A path is matched as the server behind will match it, or more widely."""
+"""Where a request goes, as far as its method and its path can say."""
 
-import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from admission.backends.base import OTHER, Backend
 from admission.backends.kinds import known_api, known_closed
-from admission.backends.watch import State
-from admission.dialects import envelopes
-from admission.errors import Refusal, not_guarded, not_ready
-from admission.model import Api
+from admission.core.errors import Code, Refusal, not_guarded, not_ready
+from admission.core.server import Api, Closed, Endpoint, Pass, Row, Server
+from admission.core.states import State
+from admission.wire.apis import OTHER, helper
+from admission.wire.paths import matches, normalised
 
-_STORED_RESPONSE = Api(name="/v1/responses/{id}", envelope=envelopes.openai, runs_prompts=False)
-_CLOSED_API = Api(name="unguarded", envelope=envelopes.openai)
+_STORED_RESPONSE = helper("/v1/responses/{id}")
 
 
 class Route(NamedTuple):
-    """What is to become of one request, as far as its method and its path can say."""
-
     path: str
     api: Api
-    backend: Backend
+    server: Server
     # Where it is forwarded, or why it cannot be, even under --shadow.
     origin: str | Refusal
     # Why it is refused, whatever its body holds.
     barrier: Refusal | None = None
+    # What counts it, if anything does.
+    endpoint: Endpoint[Any] | None = None
 
 
 class Router:
-    def __init__(self, passed: Iterable[str] = (), *, strict: bool = False) -> None:
+    def __init__(self, upstream: str, passed: Iterable[str], *, strict: bool) -> None:
+        self._upstream = upstream
         self._passed = {unquote(path).rstrip("/") for path in passed}
         self._strict = strict
 
     def resolve(self, state: State, method: str, raw_path: str, has_body: bool) -> Route:
-        backend = state.backend
-        api, closed = backend.plainly_spelled.get(raw_path), False
-        if method != "POST" or api is None or api.read is None:
-            api, closed = self._match(backend, method, raw_path)
-        may_pass = self._passed and (method == "POST" or closed)
-        if may_pass and unquote(raw_path).rstrip("/") in self._passed:
-            api = _renamed(api, "passed")
-            origin = backend.destination(api, method, raw_path, has_body)
-            return Route(
-                raw_path, api, backend, origin, None if isinstance(origin, str) else origin
-            )
-        origin = backend.destination(api, method, raw_path, has_body)
-        if (has_body or method == "POST") and not state.serves(api):
+        server, is_post = state.server, method == "POST"
+        row = _posted(server, raw_path) if is_post else _other(server, method, raw_path, has_body)
+        is_closed = isinstance(row, Closed) or (is_post and self._strict and isinstance(row, Pass))
+        is_passed = (is_post or is_closed) and unquote(raw_path).rstrip("/") in self._passed
+        api, origin = row.api, self._origin(server, row, is_passed)
+        endpoint = row if isinstance(row, Endpoint) else None
+        barrier = None if isinstance(origin, str) else origin
+        if is_passed:
+            api, endpoint = _renamed(api, "passed"), None
+        elif (has_body or is_post) and not state.serves(api):
             barrier = not_ready(state.reason)
-            return Route(
-                raw_path, api, backend, origin if isinstance(origin, str) else barrier, barrier
-            )
-        if closed:
-            barrier = not_guarded(raw_path, api.needs)
-            return Route(raw_path, _renamed(api, "unguarded"), backend, origin, barrier)
-        return Route(raw_path, api, backend, origin, None if isinstance(origin, str) else origin)
+            origin = origin if isinstance(origin, str) else barrier
+        elif is_closed and not barrier:
+            api, barrier = _renamed(api, "unguarded"), not_guarded(raw_path, api.needs)
+        return Route(raw_path, api, server, origin, barrier, endpoint)
 
-    def _match(self, backend: Backend, method: str, raw_path: str) -> tuple[Api, bool]:
-        """The API, and whether it is closed."""
-        path = normalised(raw_path)
-        if method != "POST":
-            # Some servers run a prompt that is PUT.
-            if method == "PUT" and path.endswith(backend.closed):
-                return _CLOSED_API, True
-            return _STORED_RESPONSE if "/v1/responses/" in path else OTHER, False
-        api = backend.match(raw_path, path)
-        if api is not OTHER:
-            return api, self._strict and api.read is None
-        # What runs a prompt on any kind of server is closed on all the others.
-        if foreign := known_api(raw_path, path):
-            return foreign, True
-        if path.endswith(backend.closed) or known_closed(path):
-            return _CLOSED_API, True
-        if "/v1/responses/" in path and path.endswith("/cancel"):
-            return _STORED_RESPONSE, self._strict
-        return OTHER, self._strict or not backend.forwards_others
+    def _origin(self, server: Server, row: Row, is_passed: bool) -> str | Refusal:
+        if isinstance(row, Endpoint):
+            return row.identity.origin
+        if isinstance(row, Closed) and row.absent and not is_passed:
+            return Refusal(Code.NOT_FOUND, row.absent)
+        if row.api is OTHER and not is_passed:
+            return self._upstream
+        return server.origin or not_ready("the model's server has not been found yet")
 
 
-def counted_somewhere(raw_path: str) -> bool:
-    """Whether any kind of server has this path counted."""
-    return known_api(raw_path, normalised(raw_path)) is not None
+def _posted(server: Server, raw_path: str) -> Row:
+    """Of the rows that match, the strictest wins."""
+    if isinstance(row := server.routes.get(raw_path), Endpoint):
+        return row
+    path = normalised(raw_path)
+    found = [
+        row for one, row in server.routes.items() if one != "*" and matches(one, raw_path, path)
+    ]
+    for kind in Endpoint, Closed:
+        if row := next((one for one in found if isinstance(one, kind)), None):
+            return row
+    if foreign := known_api(raw_path) or known_closed(raw_path):
+        return Closed(foreign)
+    # A route is passed by its start only if it also starts so once its dots are resolved.
+    if row := next((r for r in found if any(matches(p, path, path) for p in r.api.paths)), None):
+        return row
+    if "/v1/responses/" in path and path.endswith("/cancel"):
+        return _STORED_RESPONSE
+    return server.routes.get("*", Closed(OTHER))
 
 
-def normalised(raw_path: str) -> str:
-    """Wider than any server, which would answer 404 to most of what this folds together."""
-    return posixpath.normpath(unquote(raw_path).rstrip())
+def _other(server: Server, method: str, raw_path: str, has_body: bool) -> Row:
+    path = normalised(raw_path)
+    if method == "PUT":  # some servers run a prompt that is PUT
+        for one, row in server.routes.items():
+            if isinstance(row, Closed) and not row.absent and matches(one, raw_path, path):
+                return row
+    if "/v1/responses/" in path:
+        return _STORED_RESPONSE
+    unlisted = server.routes.get("*")
+    return unlisted if has_body and isinstance(unlisted, Closed) else Pass(OTHER)
 
 
 @cache
 def _renamed(api: Api, name: str) -> Api:
-    """The same API, with no count."""
-    return replace(api, name=name, read=None, annotate=None)
+    return replace(api, name=name, annotate=None)

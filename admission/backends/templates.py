@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 
-from admission.backends.base import Finding
-from admission.counting.probes import PROBE_TOOLS
-from admission.counting.remote import TooLongToCount
-from admission.errors import Refusal
-from admission.jsonbody import JsonObject
+from admission.backends.calls import TooLongToCount
+from admission.core.errors import Refusal
+from admission.core.jsonbody import JsonObject
+from admission.core.server import Finding
+from admission.tokenizer.probes import PROBE_TOOLS
 
 _NO_TOOLS = (
     "the chat template never prints tools, so the model is not told of any that a request "

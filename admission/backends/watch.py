@@ -1,134 +1,57 @@
-"""Probe the upstream, and hold what is known of it as one named state."""
+"""Probe the upstream, and hold what is known of it."""
 
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NoReturn
 
-from admission.backends.base import OTHER, Ailing, Backend, Probe, Site
-from admission.backends.kinds import identify, stand_in
-from admission.errors import Code, Refusal
+from admission.backends.kinds import Finder, signs_now
+from admission.backends.probe import Absent, Look, Site
+from admission.core.errors import Refusal, not_ready
+from admission.core.server import Api, Identity, Server
+from admission.core.states import Down, Event, Lost, Slow, State, Unidentified, Up, after
 from admission.logs import log, log_crash
-from admission.model import Api
+from admission.wire.apis import OTHER
 
+PROBE_SECONDS = 5
+# A server that has sent nothing at all for this long is taken to hang.
+SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 1.0
 # However many requests fail, the servers are asked no more often than this.
 _LEAST_POLL_SECONDS = 0.1
-# A server that has sent nothing at all for this long is taken to hang.
-SILENCE_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class Unidentified:
-    # A stand-in that knows where requests would go, and counts nothing.
-    backend: Backend
-    reason: str
-
-    def serves(self, api: Api) -> bool:
-        return False
-
-
-@dataclass(frozen=True)
-class Up:
-    backend: Backend
-    reason = ""
-
-    def serves(self, api: Api) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
-class Down:
-    backend: Backend
-    reason: str
-    # The APIs that go on, since the part of the server that they need is well.
-    spared: tuple[Api, ...] = ()
-    # It only hangs. Requests go on, since slow is not dead and any answer ends the state.
-    silent: bool = False
-
-    def serves(self, api: Api) -> bool:
-        return self.silent or api in self.spared
-
-
-State = Unidentified | Up | Down
-
-
-@dataclass(frozen=True)
-class Healthy:
-    backend: Backend
-
-
-@dataclass(frozen=True)
-class Unwell:
-    """A server was recognised, and some or all of it cannot be used."""
-
-    backend: Backend
-    reason: str
-    spared: tuple[Api, ...] = ()
-
-
-@dataclass(frozen=True)
-class Lost:
-    """The server refused a connection, reported itself unhealthy, or has changed."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Slow:
-    """A probe timed out."""
-
-    reason: str
-    # Nothing else has come from the server for a while either.
-    silent: bool
-
-
-Event = Healthy | Unwell | Lost | Slow
-
-
-def after(state: State, event: Event) -> State:
-    match state, event:
-        case _, Healthy(backend):
-            return Up(backend)
-        case _, Unwell(backend, reason) if backend.kind is None:
-            return Unidentified(backend, reason)
-        case _, Unwell(backend, reason, spared):
-            return Down(backend, reason, spared)
-        case Unidentified(backend), Lost(reason) | Slow(reason):
-            return Unidentified(backend, reason)
-        case _, Lost(reason):
-            return Down(state.backend, reason)
-        case Up(backend) | Down(backend, silent=True), Slow(reason, silent):
-            return Down(backend, reason, silent=True) if silent else Up(backend)
-        case Down(backend, _, spared), Slow(reason):
-            return Down(backend, reason, spared)
-    raise AssertionError(f"no transition for {type(event).__name__}")
+# A request waits no longer than this for the server's signs, since slow is not changed.
+_CONFIRM_SECONDS = 1.0
+_CHANGED = "the server behind went away or changed while this request was counted"
 
 
 class Watch:
     def __init__(self, site: Site) -> None:
         self._site = site
+        self._finder = Finder(site)
         self._doubt = asyncio.Event()
-        # How often the server has been lost. A count that spans a loss may be another server's.
-        self.losses = 0
-        # A server that reports no length is given this one, so a new value must be taken up.
-        self._found_with_len = site.settings.max_model_len
         self.state: State = Unidentified(
-            stand_in(site), "the proxy is still identifying and testing its upstream"
+            self._finder.stand_in, "the proxy is still identifying and testing its upstream"
         )
 
     def doubt(self) -> None:
         """A call failed or a bill differed, so look again now, and harder."""
         self._doubt.set()
 
-    def assume(self, backend: Backend) -> None:
-        """Take this for the server, without a look."""
-        self._apply(Healthy(backend))
+    def apply(self, event: Event) -> None:
+        self.state = after(self.state, event)
 
-    def halt(self, reason: str) -> None:
-        """Stop serving until the server has been identified and tested again."""
-        self._apply(Lost(reason))
+    async def confirm(self, identity: Identity, api: Api, *, ask: bool) -> None:
+        """Raise unless the server is still that one. A restart can fall between two probes."""
+        try:
+            if ask and identity.signs != await signs_now(self._look(_CONFIRM_SECONDS), identity):
+                raise not_ready(_CHANGED)
+        except Refusal as refusal:
+            if not refusal.is_delay:
+                raise
+        rows = self.state.server.endpoints.values()
+        if not (self.state.serves(api) and any(row.identity is identity for row in rows)):
+            raise not_ready(_CHANGED)
 
     async def run(self) -> NoReturn:
         reported = self.state
@@ -137,7 +60,7 @@ class Watch:
                 await self.look()
             except Exception as error:
                 log_crash("monitor_failed", error)
-                self.halt("the proxy could not make sense of its upstream; see its log")
+                self.apply(Lost("the proxy could not make sense of its upstream; see its log"))
             if _news(self.state) != _news(reported):
                 reported = self.state
                 self._report()
@@ -147,66 +70,56 @@ class Watch:
                     await self._doubt.wait()
 
     async def look(self) -> None:
+        state = self.state
         # While requests are turned away, a slow answer is worth waiting for.
-        patience = None if self.state.serves(OTHER) else SILENCE_SECONDS
-        probe = Probe(self._site, patience=patience, in_doubt=self._doubt.is_set())
+        look = self._look(PROBE_SECONDS if state.serves(OTHER) else SILENCE_SECONDS)
         self._doubt.clear()
-        try:
-            self._apply(Healthy(await self._find(probe)))
-        except Ailing as ailing:
-            self._apply(Unwell(ailing.backend, ailing.reason, ailing.spared))
-        except Refusal as refusal:
-            if refusal.code is Code.UPSTREAM_TIMEOUT:
-                if probe.in_doubt:
-                    self.doubt()  # the harder look is still owed
-                self._apply(Slow(refusal.message, await self._is_silent(probe)))
-            else:
-                self._apply(Lost(refusal.message))
+        is_known = isinstance(state, Up) or (
+            isinstance(state, Down) and (state.silent or state.spared)
+        )
+        same = state.server.identity if is_known else None
+        while isinstance(found := await self._finder.probe(look, state.server, same), Absent):
+            self.apply(Lost("the server behind has changed, and is being checked"))
+            same = None
+        if isinstance(found, Slow):
+            if look.in_doubt:
+                self.doubt()  # the harder look is still owed
+            found = replace(found, silent=await self._is_silent(state.server, look.patience))
+        self.apply(found)
 
-    async def _find(self, probe: Probe) -> Backend:
-        state, given_len = self.state, self._site.settings.max_model_len
-        if isinstance(state, Up) or (isinstance(state, Down) and (state.silent or state.spared)):
-            same = await state.backend.recheck(probe)
-            if not same:
-                self.halt("the server behind has changed, and is being checked")
-            elif given_len == self._found_with_len:
-                return same
-        found = await identify(probe, state.backend)
-        self._found_with_len = given_len
-        return found
+    def _look(self, patience: float) -> Look:
+        return Look(self._site, self._site.settings.upstream, patience, self._doubt.is_set())
 
-    async def _is_silent(self, probe: Probe) -> bool:
-        client, origin = self._site.client, probe.asking
+    async def _is_silent(self, server: Server, patience: float) -> bool:
+        """Ask for anything cheap, to tell a slow health route from a server that hangs."""
+        client = self._site.client
 
-        def seconds_left() -> float:
-            quiet = time.monotonic() - client.heard.get(origin, 0)
-            return min(SILENCE_SECONDS, client.timeout) - quiet
+        async def is_silent(origin: str) -> bool:
+            def seconds_left() -> float:
+                quiet = time.monotonic() - client.heard.get(origin, 0)
+                return min(SILENCE_SECONDS, client.timeout) - quiet
 
-        if self.state.backend.kind:
-            with contextlib.suppress(Refusal, TimeoutError):
-                async with asyncio.timeout(max(seconds_left(), probe.patience)):
-                    await self.state.backend.nudge()
-        return seconds_left() < 0
+            path, payload = server.ping if origin == server.origin else ("/v1/models", None)
+            with contextlib.suppress(Refusal):
+                await client.call(origin, path, payload, timeout=max(seconds_left(), patience))
+            return seconds_left() < 0
 
-    def _apply(self, event: Event) -> None:
-        # The same state stays the same object, so that a change is quick to see.
-        if (state := after(self.state, event)) != self.state:
-            self.state = state
-            self.losses += isinstance(event, Lost)
+        origins = {row.identity.origin for row in server.endpoints.values() if server.kind}
+        return any(await asyncio.gather(*map(is_silent, origins)))
 
     def _report(self) -> None:
-        backend = self.state.backend
+        server = self.state.server
         if not isinstance(self.state, Up):
             log("warning", "not_ready", reason=self.state.reason)
             return
-        warnings = [finding.text for finding in backend.findings] or None
-        found = {"server": backend.kind, "vllm": backend.origin, "max_model_len": backend.model_len}
+        warnings = [finding.text for finding in server.findings if finding.level != "ok"] or None
+        found = {"server": server.kind, "vllm": server.origin, "max_model_len": server.model_len}
         log("warning" if warnings else "info", "ready", **found, warnings=warnings)
-        if backend.counter and backend.counter.disagreement:
-            log("warning", "local_tokenizer_off", reason=backend.counter.disagreement)
+        if server.counter and server.counter.disagreement:
+            log("warning", "local_tokenizer_off", reason=server.counter.disagreement)
 
 
 def _news(state: State) -> tuple[object, ...]:
     """What the log says of a state. An adapter that comes or goes is no news."""
-    backend = state.backend
-    return state.reason, backend.kind, backend.model_len, backend.counter
+    server = state.server
+    return state.reason, server.kind, server.model_len, server.identity

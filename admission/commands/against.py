@@ -1,22 +1,23 @@
 """Find the records of a data set that a run never had answered whole."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from admission import workers
-from admission.backends.base import Site
+from admission.backends.calls import TooLongToCount
+from admission.backends.probe import Site
+from admission.backends.vllm.remote import RemoteTokenizer
 from admission.commands.checkoutput import IgnoredFields
-from admission.commands.datafile import open_data
-from admission.commands.records import Reading, Record
 from admission.config.settings import Settings
-from admission.counting.prompts import Caller, Text
-from admission.counting.remote import RemoteTokenizer, TooLongToCount
-from admission.errors import BadSetting, Refusal
+from admission.core.errors import BadSetting, Refusal
+from admission.core.job import Caller
+from admission.datasets.datafile import open_data
+from admission.datasets.records import Reading, Record
 from admission.gate import open_gate
 from admission.ledger import fingerprint
+from admission.ledger.findings import Comparison
 from admission.ledger.outcomes import Outcomes
+from admission.tokenizer.prompts import Text
 
 Tokenize = Callable[[Text], Awaitable[list[int]]]
 
@@ -24,14 +25,6 @@ _NO_TOKENIZER = (
     "Some prompts were sent as token ids, which cannot be matched with text unless --tokenizer "
     "or --upstream is given."
 )
-
-
-@dataclass
-class Comparison:
-    records: int = 0
-    # A record's id, or its number where it has none.
-    missing: list[Any] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 async def compare(settings: Settings, name: str, reading: Reading, run: Outcomes) -> Comparison:

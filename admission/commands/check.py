@@ -3,16 +3,18 @@
 import asyncio
 from collections import deque
 
-from admission.backends.base import OTHER, Backend
 from admission.backends.offline import without_a_server
 from admission.commands.checkoutput import CheckOutput
-from admission.commands.datafile import open_data
-from admission.commands.records import Reading, Record
 from admission.config.settings import Settings
-from admission.errors import BadSetting, Code, Refusal, invalid
+from admission.core.errors import BadSetting, Code, Refusal, invalid
+from admission.core.job import Caller
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.server import Server
+from admission.core.verdict import Refuse, Verdict
+from admission.datasets.datafile import open_data
+from admission.datasets.records import Reading, Record
 from admission.gate import Gate, Request, open_gate
-from admission.jsonbody import JsonObject, encode
-from admission.model import Refuse, Verdict
+from admission.wire.apis import OTHER
 
 _RECORDS_AT_ONCE = 16
 
@@ -53,12 +55,12 @@ async def check(
 
 async def _prepare(gate: Gate, reading: Reading, *, offline: bool) -> None:
     if offline:
-        gate.watch.assume(without_a_server(gate.site, gate.watch.state.backend))
+        gate.watch.apply(without_a_server(gate.site))
     else:
         await gate.watch.look()
     if reason := gate.watch.state.reason:
         raise BadSetting(f"cannot count: {reason}")
-    if reading.route and gate.route("POST", reading.route).api.read is None:
+    if reading.route and gate.route("POST", reading.route).endpoint is None:
         why = "is not a counted route on this server (a decision route needs --shim)"
         raise BadSetting(f"--route: {reading.route} {why}")
 
@@ -73,18 +75,20 @@ async def _judge(gate: Gate, record: Record, model: str | None) -> tuple[Record,
             raise Refusal(
                 Code.NOT_FOUND, f"{record.path[:200]!r} is not a route that runs a prompt."
             )
-        body = encode(record.body | _model_field(record.body, model, route.backend))
+        body = encode(record.body | _model_field(record.body, model, route.server))
     except Refusal as refusal:
         return record, Refuse(refusal.detached())
-    return record, await gate.judge(route, Request(body, true_size=True))
+    caller = Caller(true_size=True)
+    with caller.lifetime:
+        return record, await gate.judge(route, Request(body, caller=caller))
 
 
-def _model_field(body: JsonObject, given: str | None, backend: Backend) -> JsonObject:
+def _model_field(body: JsonObject, given: str | None, server: Server) -> JsonObject:
     if given or body.get("model"):
         return {"model": given} if given else {}
-    if len(backend.models) > 1 and not backend.model_len:
+    if len(server.models) > 1 and not server.model_len:
         raise invalid("The row names no model, and the server has several; choose with --model.")
-    return backend.first_model
+    return server.first_model
 
 
 def _usable(record: Record, verdict: Verdict) -> tuple[Record, Verdict]:

@@ -8,13 +8,14 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from admission.commands import sizes
-from admission.commands.datafile import DataFile
-from admission.commands.records import Record
-from admission.errors import Code, Refusal
+from admission.core.count import Count
+from admission.core.errors import Code, Refusal
+from admission.core.limits import UNLIMITED
+from admission.core.verdict import Refuse, Verdict, summary
+from admission.datasets.datafile import DataFile
+from admission.datasets.records import Record
+from admission.ledger import sizes
 from admission.logs import printable
-from admission.model import Refuse, Verdict
-from admission.policy.limits import UNLIMITED, Count
 
 _MOST_FIELDS_NAMED = 20
 
@@ -87,7 +88,7 @@ class CheckOutput:
         if self._as_json:
             where = {"line": record.number, "custom_id": record.id, "route": record.path}
             ignored = {"ignored": [name for name, _ in record.ignored]}
-            print(json.dumps(where | verdict.summary() | ignored))
+            print(json.dumps(where | summary(verdict) | ignored))
         elif refusal:
             print(printable(_describe(record, refusal, count)))
         if not self._progress.disable:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -14,10 +13,11 @@ import aiohttp
 from aiohttp import web
 from rich.console import Console
 
-from admission.counting.local import load_pretrained
-from admission.errors import BadSetting
-from admission.jsonbody import JsonObject
+from admission import system
+from admission.core.errors import BadSetting
+from admission.core.jsonbody import JsonObject
 from admission.testing.simulator import MODEL, SimulatedVllm
+from admission.tokenizer.local import load_pretrained
 
 _MODEL_LEN = 40960
 _SHAPES = ("--warmup-prompt-lens", "2048,32768", "--warmup-new-tokens", "1024,256")
@@ -41,12 +41,11 @@ async def demo(*, keep: bool) -> int:
         proxy = await stack.enter_async_context(
             _python("-m", "admission", "--upstream", shim, "--shim", shim_file, *_SHAPES)
         )
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        system.on_stop(stop.set)
         await _wait_until_ready(session, proxy)
         as_expected = await _show(console, session, shim, proxy)
         if keep:
             _suggest(console, shim, proxy)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
             await stop.wait()
     return 0 if as_expected else 1
 

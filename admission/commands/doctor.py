@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from admission.backends.base import Backend, Finding
-from admission.backends.routes import counted_somewhere
+from admission.backends.kinds import known_api
 from admission.config.certificate import load_certificate
 from admission.config.settings import Settings
-from admission.dialects.replies import ReplyScanner
-from admission.errors import BadSetting, Refusal
+from admission.core.audit import Over, Short, audit
+from admission.core.errors import BadSetting, Refusal
+from admission.core.jsonbody import encode
+from admission.core.limits import Window
+from admission.core.server import Finding, Server
+from admission.core.verdict import summary
 from admission.gate import Gate, Request, open_gate
-from admission.jsonbody import encode
 from admission.logs import printable
-from admission.policy.limits import Window
+from admission.wire.replies import bill_in
 
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 _REQUEST_SECONDS = 60
@@ -34,19 +36,25 @@ async def doctor(settings: Settings) -> int:
 async def _examine(gate: Gate) -> list[Finding]:
     await gate.watch.look()
     settings, state = gate.rules.settings, gate.watch.state
-    backend, findings = state.backend, []
-    if backend.kind:
-        names = ", ".join(backend.models) or "no model that it lists"
-        text = f"{backend.engine_title} at {backend.origin} serves {names}"
-        findings += [Finding("ok", "server", text), *backend.examine(), *_hardware(gate, backend)]
+    server, findings = state.server, []
+    if server.kind:
+        names = ", ".join(server.models) or "no model that it lists"
+        text = f"{server.title} at {server.origin} serves {names}"
+        counting = [server.counter.finding()] if server.counter else []
+        findings += [
+            Finding("ok", "server", text),
+            *counting,
+            *server.findings,
+            *_hardware(gate, server),
+        ]
     if state.reason:
         return [*findings, Finding("FAIL", "chain", state.reason)]
-    findings += _cap(gate, backend)
+    findings += _cap(gate, server)
     if settings.shadow:
         findings.append(Finding("note", "shadow", "--shadow is on, so nothing will be refused"))
-    for path in filter(counted_somewhere, settings.pass_):
+    for path in filter(known_api, settings.pass_):
         findings.append(Finding("note", "pass", f"{path} can be counted, but --pass opens it"))
-    return findings if backend.ran_a_test else [*findings, await _tiny_request(gate, backend)]
+    return [*findings, await _tiny_request(gate, server)]
 
 
 def _certificate(settings: Settings) -> Iterator[Finding]:
@@ -57,9 +65,9 @@ def _certificate(settings: Settings) -> Iterator[Finding]:
         yield Finding("FAIL", "tls", str(error))
 
 
-def _cap(gate: Gate, backend: Backend) -> Iterator[Finding]:
+def _cap(gate: Gate, server: Server) -> Iterator[Finding]:
     cap = gate.rules.settings.cap
-    lengths = [backend.model_len, *(value for value, _ in backend.own_limits().values())]
+    lengths = [server.model_len, *(value for value, _ in server.limits.values())]
     takes = min(filter(None, (*lengths, gate.rules.settings.max_model_len)), default=None)
     if cap == "auto":
         yield Finding("ok", "cap", "it is auto, so only the server's own limits apply")
@@ -72,11 +80,11 @@ def _cap(gate: Gate, backend: Backend) -> Iterator[Finding]:
         yield Finding("note", "cap", text)
 
 
-def _hardware(gate: Gate, backend: Backend) -> Iterator[Finding]:
-    if not (reported := backend.model_len):
+def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
+    if not (reported := server.model_len):
         return
     limits = gate.rules.limits(Window(reported))
-    if (given := gate.rules.settings.max_model_len) and given > backend.longest_model_len:
+    if (given := gate.rules.settings.max_model_len) and given > server.longest_model_len:
         text = f"--max-model-len {given} is above the server's {reported}; leave it out"
         yield Finding("FAIL", "length", text)
     if limits.block_size and limits.block_size >= limits.model_len:
@@ -96,32 +104,37 @@ def _hardware(gate: Gate, backend: Backend) -> Iterator[Finding]:
         )
 
 
-async def _tiny_request(gate: Gate, backend: Backend) -> Finding:
+async def _tiny_request(gate: Gate, server: Server) -> Finding:
     """Try the routes in turn, since a model may have no chat template, or may only embed."""
-    named = backend.first_model
     failures = []
-    for api in backend.apis:
-        for path in (prefix + api.name for prefix in backend.prefixes if api.sample):
-            payload, route = encode(named | (api.sample or {})), gate.route("POST", path)
-            verdict = await gate.judge(route, Request(payload))
-            if not (verdict.count and isinstance(route.origin, str)):
-                failures.append(f"{path}: {verdict.summary()['message'] or 'it is not counted'}")
-                continue
-            try:
-                answer = await gate.site.client.call(
-                    route.origin, path, payload, timeout=_REQUEST_SECONDS
-                )
-            except Refusal as refusal:
-                return Finding("FAIL", "request", refusal.message)
-            said = f"{path} answered {answer.status}"
-            if answer.status in (401, 403):
-                return Finding("FAIL", "request", f"{said}; check --upstream-api-key")
-            if answer.status != 200:
-                failures.append(said)
-                continue
-            billed = ReplyScanner.bill_in(encode(answer.body), api.bill)
-            text = f"{path} billed {billed} tokens for a request counted at {verdict.count.total}"
-            if billed and not verdict.count.agrees_with(billed):
-                return Finding("FAIL", "request", f"{text}; check --tokenizer and --vllm")
+    for pattern, endpoint in server.endpoints.items():
+        api, path = endpoint.api, pattern.rstrip("*")
+        if not (api.sample and path.endswith(api.name)):
+            continue
+        payload = encode(server.first_model | api.sample)
+        verdict = await gate.judge(gate.route("POST", path), Request(payload))
+        if not (count := verdict.count):
+            failures.append(f"{path}: {summary(verdict)['message']}")
+            continue
+        try:
+            answer = await gate.site.client.call(
+                endpoint.identity.origin, path, payload, timeout=_REQUEST_SECONDS
+            )
+        except Refusal as refusal:
+            return Finding("FAIL", "request", refusal.message)
+        said = f"{path} answered {answer.status}"
+        if answer.status in (401, 403):
+            return Finding("FAIL", "request", f"{said}; check --upstream-api-key")
+        if answer.status != 200:
+            failures.append(said)
+            continue
+        billed = bill_in(answer.body, api)
+        text = f"{path} billed {billed} tokens for a request counted at {count.total}"
+        if not isinstance(audit(count, billed), Short | Over):
             return Finding("ok", "request", text)
+        # The operator may have said that this server bills in a way of its own.
+        strict = gate.rules.settings.on_count_mismatch == "withhold"
+        return Finding(
+            "FAIL" if strict else "note", "request", f"{text}; check --tokenizer and --vllm"
+        )
     return Finding("FAIL", "request", f"no tiny request ran: {'; '.join(failures)}")

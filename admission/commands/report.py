@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from admission.commands import sizes
 from admission.commands.against import compare
-from admission.commands.findings import LABELS, Findings, describe_refusal, describe_settings
-from admission.commands.records import Reading
-from admission.commands.reportpage import page
 from admission.config.settings import Settings
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
+from admission.datasets.records import Reading
+from admission.ledger import sizes
+from admission.ledger.findings import LABELS, Findings, describe_refusal, describe_settings
 from admission.ledger.outcomes import Outcomes
+from admission.ledger.page import page
 from admission.logs import printable
 
 _MOST_REFUSALS_SHOWN = 20
@@ -49,7 +49,7 @@ def _lines(findings: Findings) -> Iterator[str]:
     yield f"The ledger holds {findings.run.requests:,} requests. Their distinct prompts were:"
     for name, prompts in findings.tally.items():
         yield f"{prompts:>11,}  {LABELS[name]}"
-    yield f"Answers that stopped at their output limit: {findings.run.hit_output_limit:,}"
+    yield from (f"{label}: {number:,}" for label, number in findings.remarks.items())
     if findings.sizes:
         limit, name = findings.scale
         yield from ("", f"Sizes against {name}, {limit}:")

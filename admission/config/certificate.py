@@ -3,7 +3,7 @@
 import ssl
 
 from admission.config.settings import Settings, flag_of
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 
 
 def load_certificate(settings: Settings) -> ssl.SSLContext | None:

@@ -1,10 +1,8 @@
 """The settings and the hardware, as the limits that they put on one request."""
 
-from functools import lru_cache
-
 from admission.config.settings import Cap, Settings
 from admission.config.spyre import read_hardware
-from admission.policy.limits import UNLIMITED, Limits, Window
+from admission.core.limits import UNLIMITED, Limits, Window
 
 CLIENTS_CAP = "this client's own cap"
 
@@ -13,7 +11,6 @@ class Rules:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.hardware = read_hardware(settings)
-        self.limits = lru_cache(maxsize=64)(self._limits)
 
     def caps(self, clients_cap: Cap | None = None) -> tuple[int, int]:
         """The cap and the total cap, for a client that may have a cap of its own."""
@@ -21,7 +18,9 @@ class Rules:
         cap = UNLIMITED if given == "auto" else given
         return cap, self.settings.total_cap or cap
 
-    def _limits(self, window: Window, clients_cap: Cap | None = None) -> Limits:
+    def limits(
+        self, window: Window, clients_cap: Cap | None = None, slides: bool = False
+    ) -> Limits:
         settings, hardware = self.settings, self.hardware
         cap, total_cap = self.caps(clients_cap)
         return Limits(
@@ -35,6 +34,6 @@ class Rules:
             clamp=settings.excess_max_tokens == "clamp",
             cap_name=CLIENTS_CAP if clients_cap else "the cap, which --cap sets",
             input_len=window.input_len,
-            slides=window.slides,
+            slides=slides,
             cuts_for_output=window.cuts_for_output,
         )

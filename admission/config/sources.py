@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from admission.config.settings import Settings, flag_of, variable_of
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 
 _FIELD_OF_KEY = {flag_of(field)[2:]: field for field in Settings.model_fields}
 

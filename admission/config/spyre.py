@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter, ValidationError
 
 from admission.config.settings import Lengths, Settings
-from admission.errors import BadSetting
-from admission.policy.limits import Shape
+from admission.core.errors import BadSetting
+from admission.core.limits import Shape
 
 _PROMPT_LENS = "VLLM_SPYRE_WARMUP_PROMPT_LENS"
 _NEW_TOKENS = "VLLM_SPYRE_WARMUP_NEW_TOKENS"

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from admission.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject
 
 # Marks a prompt that was sent as token ids.
 IDS = "ids:"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
-from admission.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject
 
 VERSION = 1
 
@@ -55,6 +55,8 @@ class ResultLine(TypedDict):
     answered: bool
     billed: int | None
     mismatch: bool
+    # Releases before 0.2.0 did not write it.
+    confirmed: NotRequired[bool]
     hit_output_limit: bool
     code: NotRequired[str]
 

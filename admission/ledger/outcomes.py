@@ -4,18 +4,22 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
-from admission.jsonbody import JsonObject
+from admission.core.count import LOOSE
+from admission.core.jsonbody import JsonObject
 from admission.ledger.fingerprint import IDS
 from admission.ledger.format import RequestLine, ResultLine, RunLine
 from admission.ledger.reader import Reader
 
 # What can befall a prompt. Of all that befell it, the first in this order is its outcome: an
 # answer that cannot be trusted spoils it for good, and a whole one mends a refusal.
-OUTCOMES = ("shadowed", "uncounted", "mismatched", "whole", "refused", "unanswered")
-_SHADOWED, _UNCOUNTED, _MISMATCHED, _WHOLE, _REFUSED, _UNANSWERED = (1 << n for n in range(6))
+OUTCOMES = ("shadowed", "uncounted", "mismatched", "unchecked", "whole", "refused", "unanswered")
+_SHADOWED, _UNCOUNTED, _MISMATCHED, _UNCHECKED, _WHOLE, _REFUSED, _UNANSWERED, _CONFIRMED = (
+    1 << n for n in range(8)
+)
 # A prompt's size is kept above those bits, in one integer.
-_SIZE_SHIFT = len(OUTCOMES)
+_SIZE_SHIFT = 8
 _MOST_REFUSALS_KEPT = 10_000
 
 
@@ -26,6 +30,12 @@ class Refused:
     tokens: int | None
     limit: int | None
     over: int | None
+
+
+class _Sent(NamedTuple):
+    keys: Sequence[int]
+    total: int
+    exact: bool
 
 
 class Outcomes:
@@ -40,7 +50,7 @@ class Outcomes:
         self._prompts: dict[int, int] = {}
         self._refusals: dict[int, Refused] = {}
         # Rotation can part a request from its result, and files can be given in any order.
-        self._awaiting: dict[tuple[str, int], Sequence[int]] = {}
+        self._awaiting: dict[tuple[str, int], _Sent] = {}
         self._early: dict[tuple[str, int], ResultLine] = {}
 
     @classmethod
@@ -62,6 +72,12 @@ class Outcomes:
     def tally(self) -> dict[str, int]:
         found = Counter(_outcome(state % (1 << _SIZE_SHIFT)) for state in self._prompts.values())
         return {name: found[name] for name in OUTCOMES}
+
+    def confirmed(self) -> int:
+        """How many of the whole prompts had a bill that agreed with their count."""
+        return sum(
+            self._is(key, "whole") for key, state in self._prompts.items() if state & _CONFIRMED
+        )
 
     def sizes(self) -> Counter[int]:
         """How many prompts there are of each size. One that was never counted has none."""
@@ -114,22 +130,29 @@ class Outcomes:
         if line["verdict"] in ("admitted", "shadowed", "forwarded"):
             if line["verdict"] == "forwarded":
                 self._mark(keys, _UNCOUNTED)
-            self._awaiting[line["run"], line["n"]] = keys
+            self._awaiting[line["run"], line["n"]] = _Sent(
+                keys, line["total"] or 0, bool(line["exact"])
+            )
             if result := self._early.pop((line["run"], line["n"]), None):
                 self._add_result(result)
 
     def _add_result(self, line: ResultLine) -> None:
-        keys = self._awaiting.pop((line["run"], line["n"]), None)
-        if keys is None:
+        if (sent := self._awaiting.pop((line["run"], line["n"]), None)) is None:
             self._early[line["run"], line["n"]] = line
             return
+        keys, billed = sent.keys, line["billed"] or 0
         self.hit_output_limit += line["hit_output_limit"]
         if line["mismatch"]:
             self._mark(keys, _MISMATCHED)
         elif line["verdict"] in ("shadowed", "refused"):
             self._mark(keys, _SHADOWED if line["verdict"] == "shadowed" else _REFUSED)
         elif line["verdict"] == "admitted" and line["answered"]:
-            self._mark(keys, _WHOLE)
+            # Where the line does not say, a bill confirms a count that it is not far below.
+            least = sent.total - (0 if sent.exact else LOOSE.below * len(keys))
+            confirmed = line.get("confirmed", billed >= max(least, 1))
+            self._mark(
+                keys, _WHOLE | _CONFIRMED if confirmed else _WHOLE if sent.exact else _UNCHECKED
+            )
 
     def _mark(self, keys: Sequence[int], mark: int) -> None:
         for key in keys:

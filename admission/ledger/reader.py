@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from admission.compression import CORRUPT, OPENERS
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 from admission.ledger.format import VERSION, Line
+from admission.wire.compression import CORRUPT, OPENERS
 
 
 class Reader:

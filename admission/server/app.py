@@ -5,14 +5,12 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from admission.backends.base import OTHER
 from admission.backends.routes import Route
 from admission.config.settings import Settings
-from admission.dialects import envelopes
-from admission.errors import Code, Refusal, invalid, not_ready
+from admission.core.errors import Code, Refusal, invalid, not_ready
+from admission.core.verdict import Refuse, summary
 from admission.gate import Gate
 from admission.logs import log_crash, set_level
-from admission.model import Api, Refuse
 from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
 from admission.server.bookkeeper import Bookkeeper, open_ledger
@@ -21,14 +19,15 @@ from admission.server.cors import Cors, preflight_method
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
 from admission.server.metrics import Metrics
 from admission.server.pipeline import Pipeline
-from admission.server.record import Recorder
+from admission.server.record import record
 from admission.status import describe
+from admission.wire.apis import OTHER, helper
 
 _READS = ("GET", "HEAD")
 _PROBES = ("/healthz", "/readyz", "/metrics")
 _CHECK = "/admission/check"
-_LIMITS = Api(name="/admission/limits", envelope=envelopes.openai, runs_prompts=False)
-_UPSTREAM_METRICS = Api(name="/upstream/metrics", envelope=envelopes.openai, runs_prompts=False)
+_LIMITS = helper("/admission/limits").api
+_UPSTREAM_METRICS = helper("/upstream/metrics").api
 _OWN_APIS = {api.name: api for api in (_LIMITS, _UPSTREAM_METRICS)}
 _DRAINING = "the proxy is shutting down"
 
@@ -37,7 +36,6 @@ class App:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._metrics = Metrics()
-        self.recorder = Recorder(self._metrics)
         self._pipeline = Pipeline(gate, self._metrics)
         self._cors = Cors(gate.site.client)
         self.capacity = Capacity()
@@ -60,7 +58,7 @@ class App:
         if self._pipeline.bookkeeper:
             self._pipeline.bookkeeper.reopen(writer)
         elif writer:
-            self._pipeline.bookkeeper = self.recorder.bookkeeper = Bookkeeper(self._gate, writer)
+            self._pipeline.bookkeeper = Bookkeeper(self._gate, writer)
 
     def reopen_ledger(self) -> None:
         if self._pipeline.bookkeeper:
@@ -80,7 +78,9 @@ class App:
             exchange.client_left = True
             raise
         finally:
-            self.recorder.add(exchange, is_last=not self.capacity.requests)
+            if bookkeeper and exchange.for_ledger:
+                bookkeeper.at_the_end(exchange)
+            record(exchange, self._metrics)
         if self.draining:
             response.force_close()
         return response
@@ -91,7 +91,7 @@ class App:
             # It goes to the server that the request itself would.
             route = self._gate.route(asked, _checked_path(asked, path) or path, has_body=False)
             if isinstance(route.origin, str):
-                return Route(path, OTHER, route.backend, route.origin)
+                return Route(path, OTHER, route.server, route.origin)
         route = self._gate.route(
             method, _checked_path(method, path) or path, has_body=request.body_exists
         )
@@ -115,7 +115,7 @@ class App:
         is_own = exchange.status is None and (exchange.refusal or exchange.sent_at is None)
         if is_own and "Origin" in exchange.request.headers and isinstance(route.origin, str):
             # The route's own name, since the client's path may hold anything.
-            asked = route.api.name if route.api.read else "/v1/models"
+            asked = route.api.name if route.endpoint else "/v1/models"
             await self._cors.share(exchange.request.headers, response, route.origin, asked)
         return response
 
@@ -156,11 +156,10 @@ class App:
         verdict = await self._pipeline.judge(exchange, route, request)
         if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
             raise verdict.refusal
-        return exchange.reply(verdict.summary())
+        return exchange.reply(summary(verdict))
 
     def _probe(self, path: str) -> web.Response:
         if path == "/metrics":
-            self.recorder.flush()
             headers = {"Server": SERVER_NAME, "Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
             return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
         if path == "/healthz":
@@ -178,7 +177,7 @@ class App:
 
     def _add_gauges(self) -> None:
         def disagreed() -> bool:
-            counter = self._gate.watch.state.backend.counter
+            counter = self._gate.watch.state.server.counter
             return bool(counter and counter.disagreement)
 
         gauge = self._metrics.gauge

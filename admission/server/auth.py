@@ -7,7 +7,7 @@ from multidict import CIMultiDictProxy
 from pydantic import SecretStr
 
 from admission.config.settings import Cap, Settings
-from admission.errors import Code, Refusal
+from admission.core.errors import Code, Refusal
 
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 

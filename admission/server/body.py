@@ -4,15 +4,17 @@ aiohttp's own decompression is off: after a refusal it would go on inflating wha
 """
 
 import asyncio
+from collections.abc import AsyncIterator
 from functools import partial
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from admission import workers
-from admission.compression import CORRUPT, DECODERS
-from admission.errors import Code, Refusal, invalid
+from admission.core.errors import Code, Refusal, invalid
 from admission.server.capacity import Reservation
+from admission.server.headers import encoding_of
+from admission.wire.compression import CORRUPT, ENCODINGS, Decoder
 
 # The longest a client may stall in sending its request.
 CLIENT_PATIENCE_SECONDS = 30.0
@@ -25,24 +27,19 @@ _JOINED_ON_THE_LOOP_BYTES = 4 * 1024 * 1024
 async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
     if not request.body_exists:
         return b""
-    encoding = ",".join(request.headers.getall("Content-Encoding", ())).strip().lower()
-    encoded = encoding not in ("", "identity")
-    if encoded and encoding not in DECODERS:
-        raise invalid(f"Content-Encoding {encoding[:40]!r} is not one of {', '.join(DECODERS)}.")
+    if (encoding := encoding_of(request.headers)) and encoding not in ENCODINGS:
+        raise invalid(f"Content-Encoding {encoding[:40]!r} is not one of {', '.join(ENCODINGS)}.")
     declared = request.content_length or 0
     _check_size(declared, limit)
     reservation.check_room(declared)
-    try:
-        if request.content.is_eof():  # a small body comes with its headers
-            raw = request.content.read_nowait()
-            _check_size(len(raw), limit)
-            reservation.hold(len(raw))
-        else:
-            await invite_body(request)
-            raw = await _receive(request, reservation, limit)
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise invalid("The request's chunked framing is broken.") from None
-    return await _decompress(raw, encoding, reservation, limit) if encoded else raw
+    await invite_body(request)
+    pieces = await _gather(arriving(request), reservation, limit)
+    if encoding:
+        raw, pieces = pieces, await _gather(inflated(pieces, encoding), reservation, limit)
+        reservation.add(-sum(map(len, raw)))
+    if (size := sum(map(len, pieces))) <= _JOINED_ON_THE_LOOP_BYTES:
+        return b"".join(pieces)
+    return await workers.run(size, partial(b"".join, pieces))
 
 
 async def invite_body(request: web.BaseRequest) -> None:
@@ -51,47 +48,45 @@ async def invite_body(request: web.BaseRequest) -> None:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
-async def _receive(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
-    now = asyncio.get_running_loop().time
-    deadline = now() + CLIENT_PATIENCE_SECONDS
-    content, pieces, size = request.content, [], 0
-    while not content.at_eof():
-        if content.is_eof():
-            piece = content.read_nowait()
-        else:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    piece = await content.readany()
-            except TimeoutError:
-                message = f"The request's body stalled for {CLIENT_PATIENCE_SECONDS:g} s."
-                raise Refusal(Code.REQUEST_TIMEOUT, message) from None
-            earned = len(piece) / _LEAST_BYTES_PER_SECOND
-            deadline = min(deadline + earned, now() + CLIENT_PATIENCE_SECONDS)
-        size += len(piece)
-        _check_size(size, limit)
-        reservation.hold(len(piece))
-        pieces.append(piece)
-    return await _join(pieces, size)
+async def arriving(request: web.BaseRequest) -> AsyncIterator[bytes]:
+    """The body's pieces. Only the time spent waiting for the client counts against it."""
+    now, patience = asyncio.get_running_loop().time, CLIENT_PATIENCE_SECONDS
+    while not request.content.at_eof():
+        asked_at = now()
+        try:
+            async with asyncio.timeout(patience):
+                piece = await request.content.readany()
+        except TimeoutError:
+            message = f"The request's body stalled for {CLIENT_PATIENCE_SECONDS:g} s."
+            raise Refusal(Code.REQUEST_TIMEOUT, message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise invalid("The request's chunked framing is broken.") from None
+        earned = len(piece) / _LEAST_BYTES_PER_SECOND - (now() - asked_at)
+        patience = min(patience + earned, CLIENT_PATIENCE_SECONDS)
+        yield piece
 
 
-async def _decompress(raw: bytes, encoding: str, reservation: Reservation, limit: int) -> bytes:
-    decoded, pieces, size = DECODERS[encoding](raw), [], 0
-    reservation.add(-len(raw))
+async def inflated(pieces: list[bytes], encoding: str) -> AsyncIterator[bytes]:
+    decoder = Decoder(encoding)
+    steps = (step for piece in pieces for step in decoder.feed(piece))
     try:
-        while piece := await asyncio.to_thread(next, decoded, b""):
-            size += len(piece)
-            _check_size(size, limit)
-            reservation.hold(len(piece))
-            pieces.append(piece)
+        while (step := await asyncio.to_thread(next, steps, None)) is not None:
+            yield step
+        if not decoder.ended:
+            raise EOFError
     except CORRUPT:
         raise invalid(f"The body is declared as {encoding}, but is damaged or cut short.") from None
-    return await _join(pieces, size)
 
 
-async def _join(pieces: list[bytes], size: int) -> bytes:
-    if size <= _JOINED_ON_THE_LOOP_BYTES:
-        return b"".join(pieces)
-    return await workers.run(size, partial(b"".join, pieces))
+async def _gather(
+    pieces: AsyncIterator[bytes], reservation: Reservation, limit: int
+) -> list[bytes]:
+    kept, size = [], 0
+    async for piece in pieces:
+        _check_size(size := size + len(piece), limit)
+        reservation.hold(len(piece))
+        kept.append(piece)
+    return kept
 
 
 def _check_size(size: int, limit: int) -> None:

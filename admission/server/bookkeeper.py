@@ -1,12 +1,11 @@
 """Enter each request that may run a prompt in the ledger, before it is forwarded and after."""
 
-import asyncio
 import itertools
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 
-from admission.errors import BadSetting, not_ready
+from admission.core.audit import Confirmed, Over, Short
+from admission.core.errors import BadSetting, not_ready
 from admission.gate import Gate
 from admission.ledger.format import VERSION, Line, RequestLine, ResultLine
 from admission.ledger.writer import Writer
@@ -31,7 +30,6 @@ class Bookkeeper:
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
         self._numbers = itertools.count(1)
-        self._ready: list[tuple[Exchange, str, asyncio.Future[None]]] = []
         self._fault = ""
         self._writer = writer
         self._described: tuple[object, object] = _NOTHING
@@ -48,52 +46,35 @@ class Bookkeeper:
             self._append()
         return self._fault
 
-    async def before_forwarding(self, exchange: Exchange) -> None:
-        """The requests that are ready in one turn of the event loop share one write."""
+    def before_forwarding(self, exchange: Exchange) -> None:
         verdict = (
             "shadowed" if exchange.objection else "admitted" if exchange.count else "forwarded"
         )
-        loop = asyncio.get_running_loop()
-        if not self._ready:
-            loop.call_soon(self._enter_ready)
-        self._ready.append((exchange, verdict, entered := loop.create_future()))
-        await entered
-        if exchange.entry is None:
-            raise not_ready(self._fault or "the ledger could not be written (--ledger)")
+        self._append(line := self._request_line(exchange, verdict))
+        if self._fault:
+            raise not_ready(self._fault)
+        exchange.entry = line["n"]
 
-    def _enter_ready(self) -> None:
-        ready, self._ready = [one for one in self._ready if not one[2].cancelled()], []
-        lines = [self._request_line(exchange, verdict) for exchange, verdict, _ in ready]
-        try:
-            self._append(*lines)
-            for (exchange, _, _), line in zip(ready, lines, strict=True):
-                exchange.entry = None if self._fault else line["n"]
-        finally:
-            for _, _, entered in ready:
-                entered.set_result(None)
+    def at_the_end(self, exchange: Exchange) -> None:
+        if exchange.entry:
+            self._append(self._result_line(exchange, exchange.entry))
+        else:
+            self._append(self._request_line(exchange, exchange.outcome()[0]))
 
-    def turned_away(self, exchange: Exchange) -> None:
-        self._append(self._request_line(exchange, exchange.outcome()[0]))
-
-    def add_results(self, exchanges: Sequence[Exchange]) -> None:
-        if exchanges:
-            self._append(*map(self._result_line, exchanges))
-
-    def _result_line(self, exchange: Exchange) -> Line:
-        assert exchange.entry
+    def _result_line(self, exchange: Exchange, number: int) -> Line:
         verdict, refusal = exchange.outcome()
-        billed = exchange.billed
         line: ResultLine = {
             "version": VERSION,
             "type": "result",
             "run": self._run,
-            "n": exchange.entry,
+            "n": number,
             "verdict": verdict,
             "status": exchange.status,
-            "answered": exchange.answered and not exchange.refusal,
-            "billed": billed,
-            "mismatch": billed is not None and not exchange.count.agrees_with(billed),
-            "hit_output_limit": exchange.hit_output_limit,
+            "answered": exchange.answer is not None and not exchange.refusal,
+            "billed": exchange.billed,
+            "mismatch": isinstance(exchange.audit, Short | Over),
+            "confirmed": isinstance(exchange.audit, Confirmed),
+            "hit_output_limit": bool(exchange.answer and exchange.answer.hit_output_limit),
         }
         if refusal:
             line["code"] = refusal.code.value
@@ -120,14 +101,14 @@ class Bookkeeper:
             line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
         return line
 
-    def _append(self, *lines: Line) -> None:
-        in_force = self._gate.watch.state.backend, self._gate.rules
+    def _append(self, line: Line | None = None) -> None:
+        in_force = self._gate.watch.state.server, self._gate.rules
         try:
             if in_force != self._described:
-                self._writer.append([self._run_line()])
+                self._writer.append(self._run_line())
                 self._described = in_force
-            if lines:
-                self._writer.append(lines)
+            if line:
+                self._writer.append(line)
             self._fault = ""
         except OSError as error:
             fault = f"the ledger cannot be written: {error.strerror} (--ledger)"

@@ -1,6 +1,8 @@
 """How many requests and bytes are held. There is no queue: what does not fit is refused at once."""
 
-from admission.errors import Code, Refusal
+from contextlib import ExitStack
+
+from admission.core.errors import Code, Refusal
 
 
 class Capacity:
@@ -12,11 +14,11 @@ class Capacity:
 class Reservation:
     """One request's share of the capacity, given back on leaving the `with` block."""
 
-    __slots__ = ("_bytes", "_capacity")
-
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._bytes = 0
+        # Holds whatever else must be given back then.
+        self.lifetime = ExitStack()
 
     def __enter__(self) -> "Reservation":
         capacity = self._capacity
@@ -31,6 +33,7 @@ class Reservation:
     def __exit__(self, *exception: object) -> None:
         self._capacity.requests -= 1
         self.add(-self._bytes)
+        self.lifetime.close()
 
     def check_room(self, size: int) -> None:
         capacity = self._capacity

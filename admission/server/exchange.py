@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from admission.dialects.replies import ReplyScanner
-from admission.errors import Refusal
-from admission.jsonbody import JsonObject
-from admission.model import Api, Refuse, Verdict
-from admission.policy.limits import Count
-from admission.policy.output import OutputLimit
+from admission.core.audit import Audit, audit
+from admission.core.count import NO_COUNT, Count
+from admission.core.errors import Refusal
+from admission.core.jsonbody import JsonObject
+from admission.core.output import OutputLimit
+from admission.core.server import Api
+from admission.core.verdict import Refuse, Verdict
 from admission.server.auth import Sender
+from admission.wire.replies import Answered
 
 SERVER_NAME = "admission-proxy"
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
-_ANYONE = Sender()
-_NO_COUNT = Count.none()
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Exchange:
     api: Api
     id: str
     started: float = field(default_factory=time.perf_counter)
-    sender: Sender = _ANYONE
+    sender: Sender = field(default_factory=Sender)
     # What the gate found, once it has judged. Under --shadow it is not acted on.
     verdict: Verdict | None = None
     # The error that the client was sent, or that cut its reply.
@@ -36,10 +36,7 @@ class Exchange:
     status: int | None = None
     # The output limit that was written into the body that went on.
     written: OutputLimit | None = None
-    billed: int | None = None
-    # The server's answer came to its end, and whether the output limit ended it.
-    answered: bool = False
-    hit_output_limit: bool = False
+    answer: Answered | None = None
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
@@ -56,7 +53,15 @@ class Exchange:
 
     @property
     def count(self) -> Count:
-        return self.verdict.count if self.verdict else _NO_COUNT
+        return self.verdict.count if self.verdict else NO_COUNT
+
+    @property
+    def billed(self) -> int | None:
+        return self.answer.bill if self.answer else None
+
+    @property
+    def audit(self) -> Audit:
+        return audit(self.count, self.billed)
 
     @property
     def objection(self) -> Refusal | None:
@@ -74,10 +79,6 @@ class Exchange:
         if self.objection:
             return "shadowed", self.objection
         return "admitted" if self.count else "forwarded", None
-
-    def note_answer(self, scanner: ReplyScanner) -> None:
-        self.answered, self.hit_output_limit = True, scanner.hit_output_limit()
-        self.billed = scanner.prompt_tokens()
 
     def headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self.id}

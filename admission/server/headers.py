@@ -1,11 +1,10 @@
 """Which headers cross the proxy, and in what form."""
 
-from functools import cache
-
 from multidict import CIMultiDict, CIMultiDictProxy
 
 # RFC 9110, section 7.6.1, and the two that address a proxy.
 _HOP_BY_HOP = (
+    "Connection",
     "Keep-Alive",
     "Proxy-Connection",
     "TE",
@@ -22,19 +21,16 @@ _SURROGATES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 def end_to_end(headers: CIMultiDictProxy[str], also_drop: tuple[str, ...] = ()) -> CIMultiDict[str]:
     """The headers to pass on, in their order."""
-    kept, dropped = headers.copy(), _with_hop_by_hop(also_drop)
-    if connection := kept.popall("Connection", None):
-        dropped |= {name.strip().lower() for name in ",".join(connection).split(",")}
-    for name in dropped.intersection(map(str.lower, kept)):
-        del kept[name]
-    if "".join(kept.values()).isascii():
-        return kept
-    return CIMultiDict((name, writable(value)) for name, value in kept.items())
+    named = ",".join(headers.getall("Connection", ())).split(",")
+    dropped = {name.strip().lower() for name in (*_HOP_BY_HOP, *also_drop, *named)}
+    kept = ((name, value) for name, value in headers.items() if name.lower() not in dropped)
+    return CIMultiDict((name, writable(value)) for name, value in kept)
 
 
-@cache
-def _with_hop_by_hop(names: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(map(str.lower, _HOP_BY_HOP + names))
+def encoding_of(headers: CIMultiDictProxy[str]) -> str:
+    """It is empty for a body that is not compressed."""
+    encoding = ",".join(headers.getall("Content-Encoding", ())).strip().lower()
+    return "" if encoding == "identity" else encoding
 
 
 def writable(value: str) -> str:

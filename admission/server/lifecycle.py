@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 import gc
-import os
-import resource
-import signal
-import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from admission import __version__
-from admission.client import MAX_HEADER_BYTES, MAX_HEADERS
+from admission import __version__, system
+from admission.backends.client import MAX_HEADER_BYTES, MAX_HEADERS
 from admission.config.certificate import load_certificate
 from admission.config.settings import Settings
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 from admission.gate import open_gate
 from admission.logs import capture_library_logs, log, never_blocking
 from admission.server.app import App
@@ -25,9 +22,6 @@ from admission.server.tls import Tls
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
-# At Python's own 700, the objects of a few dozen requests in progress set off a collection, which
-# finds nothing: a request leaves no cycles behind.
-_YOUNG_OBJECTS = 20_000
 _BACKLOG = 4096
 _DRAIN_POLL_SECONDS = 0.02
 SERVER_OPTIONS: dict[str, Any] = {
@@ -45,16 +39,13 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
     certificate = load_certificate(settings)
     tls = Tls(certificate) if certificate else None
     async with open_gate(settings) as gate:
-        app, loop = App(gate), asyncio.get_running_loop()
+        app = App(gate)
         capture_library_logs()
-        _raise_file_limit()
+        system.raise_file_limit()
         gc.freeze()  # or every full collection would walk all that the imports made
-        gc.set_threshold(_YOUNG_OBJECTS)
-        stops: asyncio.Queue[int] = asyncio.Queue()
-        for number in signal.SIGTERM, signal.SIGINT:
-            loop.add_signal_handler(number, stops.put_nowait, number)
-        loop.add_signal_handler(signal.SIGHUP, reload, app, tls, load_again)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
+        stops: asyncio.Queue[None] = asyncio.Queue()
+        system.on_stop(partial(stops.put_nowait, None))
+        system.on_reload(partial(reload, app, tls, load_again))
         server = web.Server(app.handle, **SERVER_OPTIONS)
         # The drain below owns the deadline, so aiohttp's own is next to none.
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
@@ -68,12 +59,11 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
             finally:
                 watching.cancel()
                 await runner.cleanup()
-                app.recorder.flush()
 
 
-async def _drain(app: App, server: web.Server, stops: asyncio.Queue[int]) -> None:
+async def _drain(app: App, server: web.Server, stops: asyncio.Queue[None]) -> None:
     app.draining = True
-    _notify_systemd("STOPPING=1")
+    system.notify_systemd("STOPPING=1")
     log("info", "draining", requests=app.capacity.requests)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(app.settings.drain_timeout):
@@ -103,23 +93,10 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
     )
     warn_of_open_doors(settings)
     # Listening, not /readyz: a model may load for longer than any start timeout.
-    _notify_systemd("READY=1")
+    system.notify_systemd("READY=1")
 
 
 def _busy(app: App, server: web.Server) -> bool:
     """A finished reply may still wait in a buffer for a slow client."""
     transports = (connection.transport for connection in server.connections)
     return app.capacity.requests > 0 or any(t and t.get_write_buffer_size() for t in transports)
-
-
-def _raise_file_limit() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
-            sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)

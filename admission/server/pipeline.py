@@ -1,24 +1,25 @@
-"""The one path of a request that is meant for the server: judge, relay, audit the reply."""
+"""The one path of a request that is meant for the server."""
 
 import time
 
 import aiohttp
 from aiohttp import web
 
+from admission.backends.client import is_loopback
 from admission.backends.routes import Route
-from admission.client import is_loopback
-from admission.dialects.replies import ReplyScanner
-from admission.errors import Refusal
+from admission.core.errors import Refusal, not_ready
+from admission.core.job import Caller
+from admission.core.verdict import Admit, Refuse, Verdict
 from admission.gate import Gate, Request
-from admission.model import Admit, Refuse, Verdict
-from admission.server.audit import Auditor
+from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
 from admission.server.bookkeeper import Bookkeeper
 from admission.server.capacity import Reservation
 from admission.server.exchange import Exchange
-from admission.server.headers import writable
+from admission.server.headers import encoding_of, writable
 from admission.server.metrics import Metrics
 from admission.server.relay import Relay, is_stream
+from admission.wire.replies import ReplyScanner
 
 # A server that turns a web page away must get the chance to do so when it is asked for a count.
 _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")
@@ -28,42 +29,34 @@ class Pipeline:
     def __init__(self, gate: Gate, metrics: Metrics) -> None:
         self._gate = gate
         self._auditor = Auditor(gate, metrics)
-        self._relay = Relay(gate.site.client)
+        self._relay = Relay(gate.site)
         self.bookkeeper: Bookkeeper | None = None
 
     async def run(
         self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
     ) -> web.StreamResponse:
-        settings = self._gate.rules.settings
+        """Judge, record, confirm, relay and audit."""
         request = self.request_of(exchange, route, body, reservation)
         verdict = await self.judge(exchange, route, request)
         if isinstance(verdict, Refuse):
-            if not settings.shadow:
-                raise verdict.refusal
-        elif verdict.output and not settings.shadow:
+            self._refuse(exchange, verdict.refusal)
+        elif verdict.output and not self._gate.rules.settings.shadow:
             reservation.hold_derived(len(verdict.body))
             body, exchange.written = verdict.body, verdict.output
         if isinstance(route.origin, Refusal):
             raise route.origin
+        # A request to a counted route that has no prompt only loads or unloads a model.
+        exchange.for_ledger &= bool(exchange.objection or verdict.count or not route.endpoint)
         if self.bookkeeper and exchange.for_ledger:
-            # A request to a counted route that has no prompt only loads or unloads a model.
-            exchange.for_ledger = bool(exchange.objection or verdict.count or not route.api.read)
-            if exchange.for_ledger:
-                await self.bookkeeper.before_forwarding(exchange)
+            self.bookkeeper.before_forwarding(exchange)
         held = isinstance(verdict, Admit) and verdict.may_cut
-        exchange.sent_at = time.perf_counter()
         try:
-            async with await self._relay.send(
-                exchange,
-                route.origin,
-                body,
-                swaps_key=settings.requires_key,
-                host=request.headers.get("Host"),
-                decompress=held,
-            ) as reply:
+            await self._confirm(exchange, route, verdict)
+            host = self._host_to_keep(exchange, route)
+            async with await self._relay.send(exchange, route.origin, body, host) as reply:
                 if held and reply.status == 200 and not is_stream(reply):
                     return await self._check_then_pass(exchange, route, request, reply, reservation)
-                return await self._pass_then_check(exchange, route, request, reply, held)
+                return await self._pass_then_check(exchange, route, request, reply)
         except Refusal:
             self._gate.watch.doubt()
             raise
@@ -71,7 +64,7 @@ class Pipeline:
     async def judge(self, exchange: Exchange, route: Route, request: Request) -> Verdict:
         started = time.perf_counter()
         exchange.verdict = verdict = await self._gate.judge(route, request)
-        if route.api.read and not route.barrier:
+        if route.endpoint and not route.barrier:
             exchange.count_seconds = time.perf_counter() - started
             if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
                 self._gate.watch.doubt()
@@ -83,64 +76,62 @@ class Pipeline:
         headers, brings_key = exchange.request.headers, not self._gate.rules.settings.requires_key
         names = _SHOWN_WITH_A_COUNT + KEY_HEADERS if brings_key else _SHOWN_WITH_A_COUNT
         shown = {name: writable(headers[name]) for name in names if name in headers}
-        if route.backend.judges_host and (host := self._host_to_keep(exchange, route)):
+        if host := self._host_to_keep(exchange, route):
             shown["Host"] = host
         return Request(
             body,
             headers.get("Content-Type", ""),
-            shown,
-            brings_key,
+            Caller(headers=shown, brings_key=brings_key, lifetime=reservation.lifetime),
             exchange.sender.cap,
             reservation.hold_derived,
-            fingerprints=exchange.fingerprints if exchange.for_ledger else None,
+            exchange.fingerprints if exchange.for_ledger else None,
         )
 
     async def fetch(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
         """Pass on a page of the model server's, whatever path the client asked for."""
-        origin = route.backend.destination(exchange.api, "GET", path, False)
-        if isinstance(origin, Refusal):
-            raise origin
-        exchange.sent_at = time.perf_counter()
-        swaps_key, host = (
-            self._gate.rules.settings.requires_key,
-            self._host_to_keep(exchange, route),
-        )
-        sending = self._relay.send(
-            exchange, origin, b"", swaps_key=swaps_key, host=host, target=path
-        )
-        async with await sending as reply:
+        if not (origin := route.server.origin):
+            raise not_ready("the model's server has not been found yet")
+        host = self._host_to_keep(exchange, route)
+        async with await self._relay.send(exchange, origin, b"", host, path) as reply:
             return await self._relay.stream(exchange, reply, lambda piece: None)
+
+    def _refuse(self, exchange: Exchange, refusal: Refusal) -> None:
+        """Under --shadow it is only noted."""
+        if not self._gate.rules.settings.shadow:
+            raise refusal
+        exchange.verdict = Refuse(refusal.detached(), exchange.count)
+
+    async def _confirm(self, exchange: Exchange, route: Route, verdict: Verdict) -> None:
+        if isinstance(verdict, Admit) and verdict.identity:
+            try:
+                await self._gate.watch.confirm(verdict.identity, route.api, ask=verdict.may_cut)
+            except Refusal as refusal:
+                self._refuse(exchange, refusal)
 
     def _host_to_keep(self, exchange: Exchange, route: Route) -> str | None:
         """A server on loopback may judge `Host` to keep web pages out. A key does that too."""
-        if not route.backend.judges_host or self._gate.rules.settings.requires_key:
+        if not route.server.judges_host or self._gate.rules.settings.requires_key:
             return None
         host = exchange.request.headers.get("Host")
         local = isinstance(route.origin, str) and is_loopback(route.origin)
         return writable(host) if host and local else None
 
     async def _pass_then_check(
-        self,
-        exchange: Exchange,
-        route: Route,
-        request: Request,
-        reply: aiohttp.ClientResponse,
-        decompressed: bool,
+        self, exchange: Exchange, route: Route, request: Request, reply: aiohttp.ClientResponse
     ) -> web.StreamResponse:
         streamed = is_stream(reply)
-        scanner = ReplyScanner(route.api.bill, streamed=streamed)
+        scanner = ReplyScanner(route.api, streamed=streamed, encoding=encoding_of(reply.headers))
+        # A download or an error is nothing to audit.
+        is_audited = reply.status == 200 and exchange.request.method != "GET"
         try:
             response = await self._relay.stream(
-                exchange, reply, scanner.feed, decompressed=decompressed
+                exchange, reply, scanner.feed if is_audited else lambda piece: None
             )
         finally:
             # Many clients hang up on a stream's last event, without waiting for its end.
-            whole = not exchange.refusal and (streamed or reply.content.at_eof())
-            # The usage in part of a stream is no bill: it may be for one prompt of several.
-            if reply.status == 200 and whole and scanner.finished():
-                exchange.note_answer(scanner)
-                if exchange.billed and isinstance(exchange.verdict, Admit):
-                    self._auditor.after_passing(exchange, route, request, exchange.verdict)
+            if not exchange.refusal and (streamed or reply.content.at_eof()):
+                exchange.answer = scanner.answered()
+                self._auditor.after_passing(exchange, route, request)
         if exchange.refusal:
             self._gate.watch.doubt()
         return response
@@ -153,21 +144,13 @@ class Pipeline:
         reply: aiohttp.ClientResponse,
         reservation: Reservation,
     ) -> web.StreamResponse:
-        admit, shadow = exchange.verdict, self._gate.rules.settings.shadow
-        assert isinstance(admit, Admit)
-        payload, scanner = (
-            await self._relay.read(reply, reservation.add),
-            ReplyScanner(route.api.bill),
-        )
+        payload, scanner = await self._relay.read(reply, reservation.add), ReplyScanner(route.api)
         scanner.feed(payload)
-        exchange.note_answer(scanner)
+        exchange.answer = scanner.answered()
         try:
-            count = await self._auditor.before_passing(exchange, route, request, admit, payload)
+            await self._auditor.before_passing(exchange, route, request, payload)
         except Refusal as refusal:
-            if not shadow:
-                raise
-            exchange.verdict = Refuse(refusal.detached(), admit.count)
-        else:
-            if route.api.annotate and not shadow:
-                payload = route.api.annotate(payload, count)
+            self._refuse(exchange, refusal)
+        if route.api.annotate and exchange.answer and not self._gate.rules.settings.shadow:
+            payload = route.api.annotate(payload, exchange.count)
         return await self._relay.respond(exchange, reply, payload)

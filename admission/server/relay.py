@@ -4,19 +4,22 @@ import asyncio
 import socket
 import struct
 import time
-from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 
 import aiohttp
 from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from admission.client import Client, connection_failure
+from admission.backends.client import connection_failure
+from admission.backends.probe import Site
+from admission.core.errors import Code, Refusal
 from admission.server.auth import KEY_HEADERS
+from admission.server.body import arriving, inflated
 from admission.server.exchange import SERVER_NAME, Exchange
-from admission.server.headers import end_to_end, writable
-from admission.server.stalls import ReplyDeadlines, StallTimer
+from admission.server.headers import encoding_of, end_to_end, writable
+from admission.server.stalls import StallTimer
 
 # The body goes on whole and decompressed, and to another host.
 _RESTATED = ("Host", "Expect", "Content-Length", "Content-Encoding")
@@ -31,48 +34,57 @@ def is_stream(reply: aiohttp.ClientResponse) -> bool:
 
 
 class Relay:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._deadlines = ReplyDeadlines()
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._client = site.client
 
     async def send(
-        self,
-        exchange: Exchange,
-        origin: str,
-        payload: bytes,
-        *,
-        swaps_key: bool,
-        host: str | None = None,
-        target: str | None = None,
-        decompress: bool = False,
+        self, exchange: Exchange, origin: str, payload: bytes, host: str | None, target: str = ""
     ) -> aiohttp.ClientResponse:
         """Use the reply in `async with`: leaving early closes it, which stops the generation."""
-        request = exchange.request
+        request, client = exchange.request, self._client
         uploads = exchange.api.uploads and request.body_exists
         headers = end_to_end(request.headers, _RESTATED[:2] if uploads else _RESTATED)
         if host is not None:
             headers["Host"] = host
-        if swaps_key:
+        if self._site.settings.requires_key:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
-            headers.update(self._client.credentials)
-        whole = aiohttp.BytesPayload(payload) if payload else None
-        sending = self._client.session.request(
-            request.method,
-            _url(origin, target or request.rel_url.raw_path_qs),
-            headers=headers,
-            data=request.content if uploads else whole,
-            allow_redirects=False,
-            auto_decompress=decompress,
-        )
+            headers.update(client.credentials)
+        url = URL(origin + (target or request.rel_url.raw_path_qs), encoded=True)
+        exchange.sent_at = time.perf_counter()
         try:
-            reply = await self._deadlines.wait(sending, self._client.timeout)
+            async with asyncio.timeout(client.timeout) as deadline:
+                whole = aiohttp.BytesPayload(payload) if payload else None
+                data = self._upload(request, deadline) if uploads else whole
+                reply = await client.session.request(
+                    request.method, url, headers=headers, data=data, allow_redirects=False
+                )
         except _FAILURES as error:
-            raise connection_failure(origin, error, self._client.timeout) from None
-        self._client.heard[origin] = time.monotonic()
+            if isinstance(error.__cause__, Refusal):  # the upload's client stalled
+                raise error.__cause__ from None
+            raise connection_failure(origin, error, client.timeout) from None
+        client.heard[origin] = time.monotonic()
         return reply
 
+    async def _upload(
+        self, request: web.BaseRequest, deadline: asyncio.Timeout
+    ) -> AsyncIterator[bytes]:
+        """The server's time runs only while it has a piece to take, or the whole to answer."""
+
+        def allow(seconds: float | None) -> None:
+            with suppress(RuntimeError):  # the server has answered already
+                deadline.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
+
+        allow(None)
+        async for piece in arriving(request):
+            allow(self._client.timeout)
+            yield piece
+            allow(None)
+        allow(self._client.timeout)
+
     async def read(self, reply: aiohttp.ClientResponse, hold: Callable[[int], None]) -> bytes:
+        """The whole reply, decompressed."""
         pieces = []
         try:
             while not reply.content.at_eof():
@@ -81,7 +93,17 @@ class Relay:
                 hold(len(pieces[-1]))
         except _FAILURES as error:
             raise connection_failure(str(reply.url.origin()), error, self._client.timeout) from None
-        return b"".join(pieces)
+        if not (encoding := encoding_of(reply.headers)):
+            return b"".join(pieces)
+        whole = bytearray()
+        try:
+            async for piece in inflated(pieces, encoding):
+                hold(len(piece))
+                whole += piece
+        except (Refusal, KeyError):
+            why = f"{reply.url.origin()} sent a reply that cannot be decompressed"
+            raise Refusal(Code.UPSTREAM_UNREACHABLE, why) from None
+        return bytes(whole)
 
     async def respond(
         self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
@@ -105,13 +127,9 @@ class Relay:
         exchange: Exchange,
         reply: aiohttp.ClientResponse,
         watch: Callable[[bytes], None],
-        *,
-        decompressed: bool = False,
     ) -> web.StreamResponse:
         """Pass the reply on piece by piece, showing each to `watch` once it is on its way."""
-        stale = decompressed and "Content-Encoding" in reply.headers
-        headers = _reply_headers(exchange, reply, _RESTATED[2:] if stale else ())
-        content = reply.content
+        headers, content = _reply_headers(exchange, reply), reply.content
         if content.is_eof() and not content.exception() and content.total_bytes <= _AT_ONCE_BYTES:
             watch(payload := content.read_nowait())
             return _whole(reply, headers, payload)
@@ -155,16 +173,6 @@ class Relay:
         finally:
             timer.stop()
         return response
-
-
-def _url(origin: str, target: str) -> URL:
-    return _cached_url(origin + target) if "?" not in target else URL(origin + target, encoded=True)
-
-
-@lru_cache(maxsize=64)
-def _cached_url(text: str) -> URL:
-    """A URL keeps the parts that it has worked out. One with a query may hold a key."""
-    return URL(text, encoded=True)
 
 
 def _whole(

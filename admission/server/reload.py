@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from admission.backends.routes import counted_somewhere
+from admission.backends.kinds import known_api
 from admission.config.certificate import load_certificate
 from admission.config.settings import Settings, flag_of
-from admission.errors import BadSetting
+from admission.core.errors import BadSetting
 from admission.logs import log
 from admission.server.app import App
 from admission.server.tls import Tls
@@ -41,7 +41,7 @@ def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:
 def warn_of_open_doors(settings: Settings) -> None:
     if settings.shadow:
         log("warning", "shadow", note="the promises are off: what would be refused is forwarded")
-    for path in filter(counted_somewhere, settings.pass_):
+    for path in filter(known_api, settings.pass_):
         note = "--pass opens a route that can be counted, so the server may cut its input unseen"
         log("warning", "counted_route_passed", path=path, note=note)
 

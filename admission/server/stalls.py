@@ -1,55 +1,15 @@
-"""Notice a reply that is late or has stopped, with no timer for each request or each chunk."""
+"""Notice a stream that has stopped at either end, with no timer for each chunk."""
 
 import asyncio
-import contextlib
-import fcntl
-import struct
-import termios
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
 
-Reply = TypeVar("Reply")
+from admission import system
 
 # A slow reader shows only when its system makes room, which it does about 128 kB at a time.
 READER_PATIENCE_SECONDS = 180.0
 _LOOKS_PER_LIMIT = 4
 # A look also tells the watch that the server is still sending.
 _LONGEST_LOOK_SECONDS = 7.5
-_SWEEP_SECONDS = 0.1
-
-
-class ReplyDeadlines:
-    """One timer for all the requests that await the start of a reply."""
-
-    def __init__(self) -> None:
-        # The loop's time at which each waiting task is due. One that was overdue is taken out.
-        self._due: dict[asyncio.Task[Any], float] = {}
-        self._timer: asyncio.TimerHandle | None = None
-
-    async def wait(self, reply: Awaitable[Reply], seconds: float) -> Reply:
-        """As `asyncio.wait_for`, but up to one sweep late."""
-        task = asyncio.current_task()
-        assert task
-        loop = task.get_loop()
-        self._due[task] = loop.time() + seconds
-        if self._timer is None:
-            self._timer = loop.call_later(min(seconds, _SWEEP_SECONDS), self._sweep)
-        try:
-            return await reply
-        except asyncio.CancelledError:
-            if task not in self._due and not task.uncancel():
-                raise TimeoutError from None
-            raise
-        finally:
-            self._due.pop(task, None)
-
-    def _sweep(self) -> None:
-        loop = asyncio.get_running_loop()
-        now = loop.time()
-        for task in [task for task, due in self._due.items() if due <= now]:
-            del self._due[task]
-            task.cancel()
-        self._timer = loop.call_later(_SWEEP_SECONDS, self._sweep) if self._due else None
 
 
 class StallTimer:
@@ -98,8 +58,5 @@ class StallTimer:
         """
         if self._transport is None or self._transport.is_closing():
             return 0
-        waiting = self._transport.get_write_buffer_size()
-        with contextlib.suppress(OSError):
-            descriptor = self._transport.get_extra_info("socket").fileno()
-            waiting += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
-        return waiting
+        descriptor = self._transport.get_extra_info("socket").fileno()
+        return self._transport.get_write_buffer_size() + system.unsent_bytes(descriptor)

@@ -14,8 +14,8 @@ from typing import Any
 
 from aiohttp import web
 
-from admission.counting.local import load_pretrained
-from admission.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject
+from admission.tokenizer.local import load_pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CANNED = "This answer is canned: the model is simulated."

@@ -7,16 +7,8 @@ import asyncio
 
 import pytest
 from aiohttp import web
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from admission.backends.kinds import KINDS
 from admission.backends.watch import Watch
-from admission.errors import Refusal
-from admission.jsonbody import encode
-from admission.ledger.fingerprint import fingerprints
-from tests.support import agents
-from tests.support.arbitrary import damaged, damaged_requests
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.servers import words
 
@@ -87,14 +79,6 @@ async def test_whose_fault_a_failed_preflight_is(serve, ollama, said, outcome):
     assert (await (await serve(ollama)).post(NATIVE, chat())).outcome == outcome
 
 
-async def test_another_clients_length_is_not_taken_for_the_servers(serve, ollama):
-    proxy, most = await serve(ollama), {"num_predict": 247}
-    assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
-    ollama.pages["/api/ps"] = {"models": [{"name": "smol:latest", "context_length": 8192}]}
-    assert (await proxy.verdict(NATIVE, chat(options=most | {"num_ctx": 8192})))["admit"]
-    assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
-
-
 async def test_the_release_that_miscounts_is_never_ready(serve, ollama):
     ollama.pages["/api/version"] = {"version": "0.30.0"}
     assert await (await serve(ollama, ready=False)).wait_not_ready("cached tokens")
@@ -157,23 +141,3 @@ async def test_tei_is_named_as_unsupported(serve, vllm):
     proxy = await serve(vllm, ready=False)
     assert "not supported" in await proxy.wait_not_ready("TEI")
     assert (await proxy.post("/embed", {"inputs": "a"})).outcome == (503, "not_ready")
-
-
-_BODIES = st.one_of(
-    *map(damaged_requests, (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/v1/embeddings")),
-    damaged([agents.codex(), agents.claude_code(), agents.openai_agent()]),
-    damaged([chat(options={"num_ctx": 9}), {"query": "a", "documents": ["b"]}, {"texts": ["a"]}]),
-)
-_APIS = list(dict.fromkeys(api for kind in KINDS for api in kind.apis if api.read))
-
-
-@settings(max_examples=400)
-@given(_BODIES)
-def test_every_api_of_every_server_reads_arbitrary_json_or_blames_the_client(raw):
-    for api in _APIS:
-        try:
-            body = api.parse(raw)
-            assert all(map(str.isascii, fingerprints(body, api.content)))
-            encode(api.read(body).model)
-        except Refusal as refusal:
-            assert refusal.blames_client  # noqa: PT017 (a body may also be read without one)

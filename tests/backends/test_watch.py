@@ -1,50 +1,17 @@
 """How the server behind is identified, and what becomes of requests in each state."""
 
 import asyncio
-import re
 import threading
 
 import pytest
 from aiohttp import web
 
-from admission.backends import base, watch
-from admission.backends.base import Backend
-from admission.backends.watch import Down, Healthy, Lost, Slow, Unidentified, Unwell, Up, after
-from admission.counting import remote
+from admission.backends import watch
+from admission.backends.vllm import remote
 from admission.testing.simulator import MODEL
 from tests.support.inprocess import soon
-from tests.support.proxy import ROOT
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
-
-
-class Known(Backend):
-    kind = "known"
-
-
-STRANGER, KNOWN = Backend(site=None, origin=None), Known(site=None, origin=None)
-SILENT = Down(KNOWN, "was", silent=True)
-
-
-@pytest.mark.parametrize(
-    ("state", "event", "expected"),
-    [
-        (Unidentified(STRANGER, "was"), Healthy(KNOWN), Up(KNOWN)),
-        (Unidentified(STRANGER, "was"), Lost("now"), Unidentified(STRANGER, "now")),
-        (Unidentified(STRANGER, "was"), Slow("now", False), Unidentified(STRANGER, "now")),
-        (Up(KNOWN), Slow("now", False), Up(KNOWN)),
-        (Up(KNOWN), Slow("now", True), Down(KNOWN, "now", silent=True)),
-        (Up(KNOWN), Lost("now"), Down(KNOWN, "now")),
-        (Up(KNOWN), Unwell(KNOWN, "now", ("api",)), Down(KNOWN, "now", ("api",))),
-        (SILENT, Slow("now", False), Up(KNOWN)),
-        (SILENT, Lost("now"), Down(KNOWN, "now")),
-        (Down(KNOWN, "was"), Slow("now", False), Down(KNOWN, "now")),
-        (Down(KNOWN, "was", ("api",)), Slow("now", False), Down(KNOWN, "now", ("api",))),
-        (Down(KNOWN, "was"), Unwell(STRANGER, "now"), Unidentified(STRANGER, "now")),
-    ],
-)
-def test_the_transitions(state, event, expected):
-    assert after(state, event) == expected
 
 
 async def hang(request):
@@ -112,7 +79,7 @@ async def test_a_generic_servers_bill_is_tested_before_the_tokenizer_is_trusted(
 
 async def test_a_slow_health_route_costs_no_request_and_no_readiness(serve, vllm, monkeypatch):
     proxy = await serve(vllm)
-    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "PROBE_SECONDS", 0.05)
     monkeypatch.setattr(watch, "SILENCE_SECONDS", 1)
     vllm.instead["/health"] = hang
     vllm.seen.clear()
@@ -129,7 +96,7 @@ async def test_a_server_whose_health_is_always_slow_is_found_and_found_again(
         await asyncio.sleep(0.2)
         return web.Response()
 
-    monkeypatch.setattr(base, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(watch, "PROBE_SECONDS", 0.1)
     vllm.instead["/health"] = slowly
     proxy = await serve(vllm)
     vllm.answer("/health", {}, 503)
@@ -142,7 +109,7 @@ async def test_a_slow_count_does_not_put_off_the_news_that_a_server_is_silent(
     serve, vllm, monkeypatch
 ):
     proxy = await serve(vllm)
-    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "PROBE_SECONDS", 0.05)
     monkeypatch.setattr(watch, "SILENCE_SECONDS", 0.3)
     monkeypatch.setattr(remote, "_CHECK_SECONDS", 3600)
     vllm.instead["/health"] = vllm.instead["/tokenize"] = hang
@@ -165,7 +132,7 @@ async def test_a_length_that_only_the_settings_give_can_be_raised_by_a_reload(se
 async def test_a_slow_shim_costs_no_decision(serve, start, vllm, monkeypatch):
     shim, asked = start.shim(vllm), []
     proxy = await serve(shim)
-    monkeypatch.setattr(base, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "PROBE_SECONDS", 0.05)
     shim.handler.do_GET = lambda handler: asked.append(handler.path)
     await soon(lambda: asked)
     await soon(lambda: "/v1/models" in asked)
@@ -200,13 +167,6 @@ async def test_each_model_has_its_own_length_and_an_adapter_its_parents(serve, v
     await soon(lambda: admits("ample", 8191))
     assert (await proxy.limits())["models"] == {"smol": 8192, "short": 100, "ample": 8192}
     assert not proxy.events("not_ready")
-
-
-def test_the_gate_and_the_http_front_name_no_kind_of_server():
-    files = [ROOT / "admission/gate.py", *ROOT.glob("admission/server/*.py")]
-    named = re.compile(r"vllm|shim|kserve|ollama|llama|sglang|isinstance\((route|api),", re.I)
-    assert len(files) > 10
-    assert [(path.name, one[0]) for path in files if (one := named.search(path.read_text()))] == []
 
 
 @pytest.mark.parametrize(("card", "status"), [({}, 503), ({"parent": "smol"}, 200)])

@@ -38,7 +38,9 @@ def test_a_server_that_is_down(start):
     shim = start.shim(vllm)
     assert shim.get("/health").status == 200
     vllm.stop()
-    assert f"cannot connect to {vllm.url}/health; start vLLM" in faults(*shim.flags)
+    assert f"cannot connect to {vllm.url}/v1/models; start the server, or check --vllm" in faults(
+        *shim.flags
+    )
     shim.stop()
     assert f"cannot connect to {shim.url}/health; start the shim" in faults(*shim.flags)
 

@@ -5,7 +5,7 @@ from admission.shim import reference_shim
 
 from admission.cli import parse_arguments, settings_from
 from admission.config.spyre import read_hardware
-from admission.policy.limits import Shape
+from admission.core.limits import Shape
 from tests.support.inprocess import run
 
 PROMPT_LENS, NEW_TOKENS = "VLLM_SPYRE_WARMUP_PROMPT_LENS", "VLLM_SPYRE_WARMUP_NEW_TOKENS"

@@ -198,7 +198,7 @@ def test_kill_9_loses_no_request_and_a_torn_line_is_tolerated(start, vllm, ledge
 
 def test_sighup_reopens_it_and_a_request_may_span_two_files(start, vllm, ledger):
     proxy, generation = start.proxy(vllm, "--ledger", ledger), Generation(vllm, stream=False)
-    generation.last = b"data: [DONE]\n\n"
+    generation.last = b"data: {}\n\ndata: [DONE]\n\n"
     with proxy.socket() as sock:
         sock.sendall(raw_post())
         eventually(generation.started.is_set)

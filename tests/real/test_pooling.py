@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.dialects.replies import ReplyScanner
 from tests.support.conversations import maybe_empty, record, some, texts
 from tests.support.proxy import Endpoint
 from tests.support.servers import words
@@ -37,7 +36,9 @@ def proxy(shared, pooling):
 
 
 def billed(reply):
-    return ReplyScanner.bill_in(reply.body) or ReplyScanner.bill_in(reply.body, "billed_units")
+    if "meta" not in reply.json:
+        return reply.json["usage"]["prompt_tokens"]
+    return reply.json["meta"]["billed_units"]["input_tokens"]
 
 
 def served(pooling, path):

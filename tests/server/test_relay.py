@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from admission.client import Client
+from admission.backends.client import Client
 from tests.support.proxy import eventually
 from tests.support.requests import CHAT, COMPLETIONS, chat
 from tests.support.wire import IDS, IMPATIENT, Generation, answer_raw, raw_post, read_reply
@@ -230,7 +230,9 @@ def test_a_connection_idle_for_nearly_as_long_as_vllm_allows_is_not_reused(vllm)
         return web.Response()
 
     async def run():
-        async with Client(timeout=60) as client:
+        client = Client()
+        client.configure(60, None)
+        async with client.session:
             for pause in 0, 4, 0:
                 await client.call(vllm.url, "/idle")
                 await asyncio.sleep(pause)

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from admission import logs
-from admission.client import Client
+from admission.backends.client import Client
 from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.wire import IDS, Generation, raw_post, read_reply
@@ -94,7 +94,9 @@ async def test_the_log_level_keeps_only_what_is_as_grave(serve, vllm):
 
 
 async def test_the_debug_level_shows_the_proxys_own_calls_without_their_queries(vllm, capsys):
-    async with Client(timeout=60) as client:
+    client = Client()
+    client.configure(60, None)
+    async with client.session:
         for level in "info", "debug":
             logs.set_level(level)
             await client.call(vllm.url, "/absent?model=private")
@@ -195,7 +197,7 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(vllm):
             return False
 
     proxy = Endpoint(f"http://127.0.0.1:{free_port()}")
-    smaller = "import admission.logs as logs, admission.cli as cli; logs._MOST_LINES_WAITING = 9"
+    smaller = "import admission.logs as logs, admission.cli as cli; logs.sink.waiting.maxsize = 9"
     command = [sys.executable, "-c", f"{smaller}; cli.main()", "--port", str(proxy.port)]
     with subprocess.Popen(
         [*command, "--upstream", vllm.url], stderr=subprocess.PIPE, pipesize=4096, env=clean_env()

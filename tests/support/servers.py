@@ -12,8 +12,8 @@ from pathlib import Path
 from admission.shim import reference_shim
 from aiohttp import web
 
-from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL, SimulatedVllm
+from admission.tokenizer.local import load_pretrained
 from tests.support.proxy import Endpoint, free_port
 
 tokenizer = cache(load_pretrained)

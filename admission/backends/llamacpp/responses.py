@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from admission.errors import dropped, uncountable
-from admission.jsonbody import JsonObject
+from admission.core.errors import dropped, uncountable
+from admission.core.jsonbody import JsonObject
 
 # The tools that a client defines and runs. Any other is built in, and merely not offered.
 _UNREAD_TOOLS = ("custom", "namespace")

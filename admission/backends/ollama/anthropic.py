@@ -1,16 +1,15 @@
 """Ollama's /v1/messages, restated as the native chat that it makes of it."""
 
-from dataclasses import replace
 from typing import Any
 
-from admission.backends.ollama.fields import fields, parse
+from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, no_media, output_limit
 from admission.backends.ollama.openai import tool_call
-from admission.dialects import messages
-from admission.dialects.reading import in_the_form_of, objects
-from admission.errors import dropped, uncountable
-from admission.jsonbody import JsonObject
-from admission.model import Job
+from admission.core.errors import dropped, uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.wire.conversations import check_blocks
+from admission.wire.reading import in_the_form_of, objects
 
 _BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking")
 _READS = {"system": ("text",), "user": _BLOCKS, "tool_result": ("text", "image")}
@@ -20,14 +19,14 @@ _EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "
 def read(body: JsonObject) -> Job[Native]:
     with in_the_form_of("Messages", "messages"):
         turns = [_turn(fields(turn)) for turn in objects(body.get("messages"), "messages")]
-        messages.check_blocks({**body, "messages": turns}, _READS)
+        check_blocks({**body, "messages": turns}, _READS)
         system = _text(body.get("system"))
         made = [{"role": "system", "content": system}] if system else []
         made += [one for index, turn in enumerate(turns) for one in _messages(turn, index)]
         tools = [_tool(fields(tool)) for tool in body.get("tools") or ()]
         request = {"model": body.get("model"), "messages": made, "tools": tools, **_think(body)}
     ask = output_limit("max_tokens", body.get("max_tokens"))
-    return replace(generation("/api/chat", request, "messages", ask), needs_true_size=True)
+    return generation("/api/chat", request, "messages", ask)
 
 
 def _turn(turn: JsonObject) -> JsonObject:
@@ -87,6 +86,3 @@ def _think(body: JsonObject) -> JsonObject:
         return {"think": switch == "enabled"}
     effort = (fields(body.get("output_config")).get("effort") or "").strip().lower()
     return {"think": _EFFORTS[effort]} if effort in _EFFORTS else {}
-
-
-API = replace(messages.API, parse=parse, read=read)

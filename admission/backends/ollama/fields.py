@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from admission.errors import uncountable
-from admission.jsonbody import JsonObject, parse_object
+from admission.core.errors import uncountable
+from admission.core.jsonbody import JsonObject, parse_object
 
 # Go also takes the long s and the Kelvin sign for their ASCII letters.
 _LOWER = {**{code: code + 32 for code in range(65, 91)}, 0x17F: ord("s"), 0x212A: ord("k")}
 
 
-def parse(raw: bytes) -> JsonObject:
+def parse(raw: bytes, content_type: str) -> JsonObject:
     return fields(parse_object(raw, _in_order))
 
 

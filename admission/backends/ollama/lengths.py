@@ -1,17 +1,21 @@
 """The context length that a request will run with, which Ollama reports only in pieces."""
 
+import math
 import re
-from collections import deque
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from admission.backends.base import Site
-from admission.counting.calls import CountingCalls
-from admission.counting.prompts import Caller
-from admission.errors import uncountable
-from admission.jsonbody import JsonObject, encode
-from admission.policy.limits import UNLIMITED, Window
+from admission.backends.calls import CountingCalls
+from admission.backends.probe import Site
+from admission.core.errors import not_ready, uncountable
+from admission.core.facts import Facts
+from admission.core.job import Caller
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.limits import UNLIMITED, Window
 
 Load = Callable[[], Awaitable[object]]
 
@@ -32,20 +36,18 @@ class Lengths:
     def __init__(self, calls: CountingCalls, site: Site) -> None:
         self._calls = calls
         self._site = site
-        # The lengths that clients have lately asked for by themselves.
-        self._asked: deque[int] = deque(maxlen=256)
-        # By digest, which changes with a model's Modelfile.
-        self._modelfiles: dict[str, _Modelfile] = {}
+        # How many requests in progress have each length of their own, and when the last ended.
+        self._using = Counter[int]()
+        self._last_used = Facts()
+        # By a model's digest, which changes with its Modelfile.
+        self._modelfiles = Facts()
         # The length that the server last gave each model that has none of its own.
-        self._defaults: dict[str, int] = {}
+        self._defaults = Facts()
 
-    async def find_model(self, caller: Caller, num_ctx: int | None) -> JsonObject:
+    async def find_model(self, caller: Caller) -> JsonObject:
         """The model's entry in the server's list, or {}. It must be one that runs here."""
-        self._asked.extend([num_ctx] if num_ctx else [])
         name = _full_name(caller.model or "")
         listed = _entries(await self._calls.ask("/api/tags", None, caller))
-        digests = {str(entry.get("digest")) for entry in listed}
-        self._modelfiles = {key: one for key, one in self._modelfiles.items() if key in digests}
         entry = next((one for one in listed if _full_name(str(one.get("name"))) == name), {})
         if entry.get("remote_host") or name.endswith((":cloud", "-cloud")):
             raise uncountable("model", "it runs on another server, which may cut what it is sent")
@@ -53,56 +55,61 @@ class Lengths:
             raise uncountable("model", "it runs on an engine that has no switch against cutting")
         return entry
 
-    async def window(
-        self, entry: JsonObject, num_ctx: int | None, load: Load, caller: Caller
-    ) -> Window:
-        """For a model that a preflight has just loaded. `load` loads it so again."""
-        modelfile = await self._modelfile(entry, caller)
-        length = modelfile.num_ctx if num_ctx is None else max(num_ctx, _LEAST_CONTEXT)
-        if length:
-            self._asked.append(min(length, modelfile.trained))
-        else:
-            length = (
-                await self._default(modelfile, load, caller) or self._site.settings.max_model_len
-            )
-        if length is None:
-            raise uncountable(
-                "model", "the server unloads it before its length can be read; pass --max-model-len"
-            )
-        default_output = modelfile.num_predict
-        return Window(min(length, modelfile.trained), slides=True, default_output=default_output)
+    async def check_same_model(self, entry: JsonObject, caller: Caller) -> None:
+        if (await self.find_model(caller)).get("digest") != entry.get("digest"):
+            raise not_ready("the model was replaced while this request was counted")
 
-    async def _modelfile(self, entry: JsonObject, caller: Caller) -> _Modelfile:
-        digest = entry.get("digest")
-        if digest and str(digest) in self._modelfiles:
-            return self._modelfiles[str(digest)]
+    async def prepare(
+        self, entry: JsonObject, num_ctx: int | None, load: Load, caller: Caller
+    ) -> Callable[[], Awaitable[Window]]:
+        """Call it before the preflight, and its result after. `load` loads the model again."""
+        ask = partial(self._read_modelfile, caller)
+        digest, since = entry.get("digest"), time.monotonic()
+        modelfile = await (self._modelfiles.learn(str(digest), ask) if digest else ask())
+        own = modelfile.num_ctx if num_ctx is None else max(num_ctx, _LEAST_CONTEXT)
+        if own:
+            self._using[own := min(own, modelfile.trained)] += 1
+            caller.lifetime.callback(self._release, own)
+
+        async def window() -> Window:
+            length = own or await self._default(modelfile, load, caller, since)
+            if not (length := length or self._site.settings.max_model_len):
+                why = "the server unloads it before its length can be read; pass --max-model-len"
+                raise uncountable("model", why)
+            return Window(min(length, modelfile.trained), default_output=modelfile.num_predict)
+
+        return window
+
+    def _release(self, length: int) -> None:
+        self._using -= Counter([length])
+        self._last_used.put(length, time.monotonic())
+
+    async def _read_modelfile(self, caller: Caller) -> _Modelfile:
         shown = await self._calls.ask("/api/show", encode({"model": caller.model}), caller)
         info, parameters = shown.get("model_info") or {}, str(shown.get("parameters") or "")
         found = dict(re.findall(r"(?m)^(num_ctx|num_predict)\s+([1-9]\d*)\s*$", parameters))
-        modelfile = _Modelfile(
+        return _Modelfile(
             info.get(f"{info.get('general.architecture')}.context_length") or UNLIMITED,
             int(found.get("num_ctx", 0)) or None,
             int(found.get("num_predict", 0)) or None,
             shown.get("details"),
         )
-        if digest:
-            self._modelfiles[str(digest)] = modelfile
-        return modelfile
 
-    async def _default(self, modelfile: _Modelfile, load: Load, caller: Caller) -> int | None:
+    async def _default(
+        self, modelfile: _Modelfile, load: Load, caller: Caller, since: float
+    ) -> int | None:
         """/api/ps gives the length as the latest request set it, which may be another client's.
 
-        A new length is believed once it has been read twice, and no client has asked for it. If
-        none is, the least that was seen is safe.
+        A new length is believed once it has been read twice, unless a request that asked for it
+        has run `since` this one began. Failing that, the least that is known is the safest.
         """
-        name, seen = _full_name(caller.model), list[int]()
+        name, seen = _full_name(caller.model or ""), list[int]()
         for _ in range(_READINGS):
             running = _entries(await self._calls.ask("/api/ps", None, caller))
             if length := _running_length(running, name, modelfile):
-                if length == self._defaults.get(name) or (
-                    length in seen and length not in self._asked
-                ):
-                    self._defaults[name] = length
+                anothers = self._using[length] or self._last_used.get(length, -math.inf) > since
+                if length == self._defaults.get(name) or (length in seen and not anothers):
+                    self._defaults.put(name, length)
                     return length
                 seen.append(length)
             await load()

@@ -1,16 +1,15 @@
 """Ollama's own APIs. Its other APIs are restated in these in order to be counted."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from admission.backends.ollama.fields import fields, parse
-from admission.dialects import envelopes
-from admission.dialects.reading import in_the_form_of, texts
-from admission.errors import Refusal, invalid, uncountable
-from admission.jsonbody import JsonObject
-from admission.model import Api, Job
-from admission.policy.limits import MAX_INPUTS
-from admission.policy.output import OutputAsk
+from admission.backends.ollama.fields import fields
+from admission.core.errors import Refusal, invalid, uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import MAX_INPUTS
+from admission.core.output import OutputAsk
+from admission.wire.reading import in_the_form_of, texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +31,10 @@ def read_generate(body: JsonObject) -> Job[Native]:
     if body.get("images"):
         raise no_media("images")
     return generation("/api/generate", body, "prompt", _num_predict(body))
+
+
+def read_old_embed(body: JsonObject) -> Job[Native]:
+    return read_embed(body, "prompt")
 
 
 def read_embed(body: JsonObject, field: str = "input") -> Job[Native]:
@@ -75,31 +78,3 @@ def _options(body: JsonObject) -> JsonObject:
     if not isinstance(options, dict | None):
         raise invalid("`options` must be an object.", "options")
     return options or {}
-
-
-CHAT_API = Api(
-    name="/api/chat",
-    envelope=envelopes.plain,
-    parse=parse,
-    read=read_chat,
-    content=("messages", "tools"),
-    bill="prompt_eval_count",
-    sample={"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 1}}
-    | {"stream": False},
-)
-GENERATE_API = replace(
-    CHAT_API,
-    name="/api/generate",
-    read=read_generate,
-    content=("system", "prompt", "suffix"),
-    sample=None,
-)
-EMBED_API = replace(
-    CHAT_API, name="/api/embed", read=read_embed, content=("input",), sample={"input": "Hi"}
-)
-OLD_EMBED_API = replace(
-    GENERATE_API,
-    name="/api/embeddings",
-    read=lambda body: read_embed(body, "prompt"),
-    content=("prompt",),
-)

@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from admission.backends.ollama import native
-from admission.backends.ollama.fields import fields, parse
+from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, no_media, output_limit
-from admission.dialects import chat, completions, pooling, responses
-from admission.dialects.reading import in_the_form_of
-from admission.errors import dropped, invalid, uncountable
-from admission.jsonbody import JsonObject
-from admission.model import Job
+from admission.core.errors import dropped, invalid, uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.wire.conversations import check_legacy_fields, responses_input
+from admission.wire.reading import in_the_form_of
 
 # The releases that begin to read a namespace's tools, and to run a web search themselves.
 _NAMESPACES_FROM = (0, 32, 7)
@@ -22,7 +21,7 @@ _WEB_SEARCH_FROM = (0, 32, 10)
 def read_chat(body: JsonObject) -> Job[Native]:
     with in_the_form_of("OpenAI chat", "messages"):
         given = [fields(message) for message in body.get("messages") or ()]
-        chat.check_legacy_fields(body, given)
+        check_legacy_fields(body, given)
         names = {call["id"]: call["function"]["name"] for one in given for call in _calls(one)}
         messages = [made for message in given for made in _chat_messages(message, names)]
         reasoning = body.get("reasoning")
@@ -48,8 +47,8 @@ def read_embeddings(body: JsonObject) -> Job[Native]:
     return native.read_embed({**body, "input": [""]}) if body.get("input") == "" else job
 
 
-def read_responses(body: JsonObject, version: tuple[int, ...] = ()) -> Job[Native]:
-    items = responses.read_input(body) if body.get("input") != "" else []
+def read_responses(body: JsonObject, version: tuple[int, ...]) -> Job[Native]:
+    items = responses_input(body) if body.get("input") != "" else []
     with in_the_form_of("Responses", "input"):
         messages = _responses_messages([fields(item) for item in items])
         if body.get("instructions"):
@@ -175,9 +174,3 @@ def _tools(tool: JsonObject, version: tuple[int, ...]) -> Iterator[JsonObject]:
     for made in (one for member in tool["tools"] for one in _tools(fields(member), version)):
         made["function"]["name"] = prefix + made["function"]["name"].removeprefix(prefix)
         yield made
-
-
-CHAT_API = replace(chat.API, parse=parse, read=read_chat, content=("messages", "tools"))
-COMPLETIONS_API = replace(completions.API, parse=parse, read=read_completion)
-EMBEDDINGS_API = replace(pooling.EMBEDDINGS_API, parse=parse, read=read_embeddings)
-RESPONSES_API = replace(responses.API, parse=parse, read=read_responses)

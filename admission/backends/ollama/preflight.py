@@ -4,19 +4,19 @@ The model keeps the prompt that the preflight read, so the real request does not
 """
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.backends.base import Tally
+from admission.backends.calls import CountingCalls, map_bounded
 from admission.backends.ollama.lengths import Lengths
 from admission.backends.ollama.native import Native
-from admission.counting.calls import CountingCalls, map_bounded
-from admission.counting.prompts import Caller
-from admission.errors import invalid
-from admission.jsonbody import JsonObject, encode
-from admission.policy.limits import UNLIMITED, Count, Window
+from admission.core.count import Basis, Count
+from admission.core.errors import invalid
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.limits import UNLIMITED
+from admission.core.server import Measure, Tally
 
 _TOO_LONG = re.compile(r"exceeds? (?:the |maximum |available )*context|exceed_context_size")
 _TRUE_SIZE = re.compile(r'n_prompt_tokens\\?":\s*(\d+)')
@@ -35,22 +35,19 @@ class _TooLong(Exception):
         self.size = size
 
 
-class Preflight(Tally):
+def preflight(calls: CountingCalls, lengths: Lengths, job: Job[Native], caller: Caller) -> Tally:
+    made = _Preflight(calls, lengths, job, caller)
+    return Tally(made.weight, made.finish)
+
+
+class _Preflight:
     def __init__(
-        self,
-        calls: CountingCalls,
-        lengths: Lengths,
-        prompts: Sequence[Native],
-        caller: Caller,
-        confirm_release: Callable[[], Awaitable[None]],
-        *,
-        true_size: bool,
+        self, calls: CountingCalls, lengths: Lengths, job: Job[Native], caller: Caller
     ) -> None:
         self._calls = calls
         self._lengths = lengths
         self._caller = caller
-        self._confirm_release = confirm_release
-        self._true_size = true_size
+        prompts = job.prompts
         self._path = prompts[0].path
         # All the prompts share these fields, which are held once and joined to each as it is sent.
         first = _as_preflight(prompts[0])
@@ -65,23 +62,23 @@ class Preflight(Tally):
         ]
         self.weight = sum(map(len, self._inputs)) + len(self._load) * min(len(prompts) + 1, 9)
 
-    async def finish(self) -> tuple[Count, Window]:
-        entry = await self._lengths.find_model(self._caller, self._num_ctx)
+    async def finish(self) -> Measure:
+        caller, entry = self._caller, await self._lengths.find_model(self._caller)
+        load = partial(self._calls.ask, self._path, self._load, caller)
+        read_window = await self._lengths.prepare(entry, self._num_ctx, load, caller)
         try:
-            counted = tuple(await map_bounded(self._count, range(len(self._inputs))))
+            counted = await map_bounded(self._count, range(len(self._inputs)))
         except _TooLong as too_long:
-            window = await self._window(entry)
+            window = await read_window()
             size = too_long.size or await self._size_of(too_long.index)
             # The server's word stands, whatever length was read for it.
             window = window._replace(model_len=min(window.model_len, too_long.size or UNLIMITED))
-            bound = Count.lower_bound(max(size, window.model_len + 1), too_long.index)
-            return replace(bound, at_least=size <= window.model_len), window
-        await self._confirm_release()
-        return Count(counted, sum(counted)), await self._window(entry)
-
-    async def _window(self, entry: JsonObject) -> Window:
-        load = partial(self._calls.ask, self._path, self._load, self._caller)
-        return await self._lengths.window(entry, self._num_ctx, load, self._caller)
+            count = Count.lower_bound(max(size, window.model_len + 1), too_long.index)
+            known = replace(count, basis=Basis.ESTIMATE)
+            return Measure(known if size > window.model_len else count, window)
+        window = await read_window()
+        await self._lengths.check_same_model(entry, caller)
+        return Measure(Count.of(counted, Basis.SERVER), window)
 
     def _payload(self, own: bytes) -> bytes:
         return own if self._load == b"{}" else self._load[:-1] + b"," + own[1:]
@@ -108,7 +105,7 @@ class Preflight(Tally):
         The `context` that /api/generate returns lists the prompt uncut, and then the output.
         """
         own = self._inputs[index]
-        if not self._true_size or self._path == "/api/embed":
+        if not self._caller.true_size or self._path == "/api/embed":
             return 0
         rendering = self._payload(own[:-1] + b',"_debug_render_only":true}')
         shown = (await self._calls.send(self._path, rendering, self._caller)).body.get(

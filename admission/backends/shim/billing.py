@@ -1,53 +1,53 @@
 """Count a decision as the shim will bill it: the shared head once, plus each question's tail."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 from admission import workers
-from admission.backends.base import Tally
+from admission.backends.calls import TooLongToCount
 from admission.backends.shim.rendering import Decision, Shim
 from admission.backends.shim.trim import check_not_cut
-from admission.backends.tokenizing import Tokenizing
-from admission.counting.bound import lower_bound
-from admission.counting.counter import PromptCounter
-from admission.counting.prefix import count_fan
-from admission.counting.prompts import Caller
-from admission.counting.remote import TooLongToCount
-from admission.errors import Refusal, invalid, not_ready, uncountable
-from admission.jsonbody import footprint
-from admission.policy.limits import Count, Limits, Window
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.tokenizing import Tokenizing
+from admission.core.count import Basis, Count, Slack
+from admission.core.errors import Refusal, invalid, not_ready, uncountable
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import footprint
+from admission.core.limits import Limits
+from admission.core.server import Measure, Tally
+from admission.tokenizer.bound import lower_bound
+from admission.tokenizer.prefix import count_fan
 
 # Copying text is about this much cheaper than parsing or tokenizing it.
 _COPY_DISCOUNT = 256
 # While it is counted, a decision is held as read, as rendered, and as sent to be tokenized.
 _COPIES = 3
+# The text around an image's slot can be tokenized otherwise once the image is in it.
+_SEAM_TOKENS = 16
 
 
-class DecisionTally(Tally):
-    def __init__(self, engine: Tokenizing, shim: Shim, decision: Decision, caller: Caller) -> None:
-        self._engine = engine
-        self._shim = shim
-        self._decision = decision
-        self._caller = caller
-        texts = decision.record, *decision.inline_images
-        self.weight = _COPIES * (sum(map(sys.getsizeof, texts)) + footprint(decision.questions))
+def decision_tally(engine: Tokenizing, shim: Shim, job: Job[Decision], caller: Caller) -> Tally:
+    (decision,) = job.prompts
+    caller = replace(caller, brings_key=False)  # the shim sends vLLM none
 
-    async def finish(self) -> tuple[Count, Window]:
-        shim, caller = self._shim, self._caller
+    async def check(count: Count, limits: Limits) -> None:
+        # This goes ahead of the model's length: a client that shortened to that would be refused
+        # again.
+        if not count.at_least and count.longest <= limits.cap:
+            await check_not_cut(decision, count, shim, engine.counter.encoder(caller))
+
+    async def finish() -> Measure:
         try:
-            count = await count_decision(self._decision, shim, self._engine.counter, caller)
+            count = await count_decision(decision, shim, engine.counter, caller)
         except TooLongToCount as stopped:
             count = Count.lower_bound(stopped.at_least)
         except Refusal as refusal:
             raise _in_the_shims_terms(refusal, shim) from None
-        return count, self._engine.window(caller.model)
+        return Measure(count, engine.window(caller.model), partial(check, count))
 
-    async def check_uncut(self, count: Count, limits: Limits) -> None:
-        # This goes ahead of the model's length: a client that shortened to that would be refused
-        # again.
-        if not count.at_least and count.longest <= limits.cap:
-            encode = self._engine.counter.encoder(self._caller)
-            await check_not_cut(self._decision, count, self._shim, encode)
+    texts = decision.record, *decision.inline_images
+    return Tally(_COPIES * (sum(map(sys.getsizeof, texts)) + footprint(decision.questions)), finish)
 
 
 def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
@@ -74,7 +74,7 @@ async def count_decision(
     seams = len(fan.tails)
     if bound := await lower_bound("".join(fan.tails), max(cap, total_cap) + seams, encode):
         (first,) = await encode([fan.head + fan.tails[0]])
-        return Count((len(first),), max(bound - seams, len(first)), exact=False)
+        return Count.of([len(first)], Basis.ESTIMATE, max(bound - seams, len(first)))
     lengths, shared = await count_fan(fan, encode)
 
     image_tokens = 0
@@ -83,9 +83,11 @@ async def count_decision(
             raise uncountable("images", "the server has no /tokenize")
         expanded = len(await counter.remote.ids(shim.first_image_prompt(decision), caller))
         image_tokens = expanded - lengths[0]
-    if shim.health.images:
-        image_tokens += decision.linked_images * shim.health.images.token_bound
+    # A linked image is never fetched, so it is given all that the shim allows for one.
+    allowed = decision.linked_images * shim.health.images.token_bound if shim.health.images else 0
+    image_tokens += allowed
 
     total = sum(lengths) - shared * (len(lengths) - 1) + image_tokens
     prompts = tuple(length + image_tokens for length in lengths)
-    return counter.text_count(prompts, total, caller, exact=not decision.linked_images)
+    slack = Slack(allowed + _SEAM_TOKENS, _SEAM_TOKENS) if decision.linked_images else None
+    return counter.text_count(prompts, total, caller).within(slack)

@@ -4,34 +4,30 @@ import json
 from dataclasses import replace
 
 from admission.backends.shim.rendering import Decision, Shim
-from admission.dialects import envelopes
-from admission.errors import Code, Refusal, invalid, uncountable
-from admission.jsonbody import JsonObject, check_structure, parse_object
-from admission.model import Api, Job
-from admission.policy.inputs import check_prompt_count
-from admission.policy.limits import Count
+from admission.core.count import Count
+from admission.core.errors import Code, Refusal, invalid, uncountable
+from admission.core.inputs import check_prompt_count
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject, check_structure, parse_object
+from admission.core.server import Api
+from admission.wire import envelopes
 
 
-def decision_api(raw_path: str) -> Api | None:
-    # The shim tests the undecoded path's start, after http.server has folded leading slashes.
-    path = "/" + raw_path.lstrip("/")
-    return next((api for api in DECISION_APIS if path.startswith(api.name)), None)
+def read_openai(shim: Shim, body: JsonObject) -> Job[Decision]:
+    if isinstance(body.get("questions"), list):
+        check_prompt_count(len(body["questions"]), "questions")
+    return _job(shim.from_openai(body), shim)
 
 
-def read(api: Api, body: JsonObject, shim: Shim) -> Job[Decision]:
-    if api is OPENAI_DECISIONS:
-        if isinstance(body.get("questions"), list):
-            check_prompt_count(len(body["questions"]), "questions")
-        body = shim.from_openai(body)
-    elif shim.file.has("bind_assets") and ("assets" in body or "_parts" in body):
+def read(shim: Shim, body: JsonObject) -> Job[Decision]:
+    if shim.file.has("bind_assets") and ("assets" in body or "_parts" in body):
         raise uncountable("assets", "the shim binds them later; send images in `images`")
-    elif body.get("assets"):
+    if body.get("assets"):
         raise uncountable("assets", "this release of the shim would leave them out")
-    decision = _decision(body, shim)
-    return Job([decision], "input", model=shim.health.model, answers=True, total_param="questions")
+    return _job(body, shim)
 
 
-def parse(raw: bytes, content_type: str, shim: Shim) -> JsonObject:
+def parse(shim: Shim, raw: bytes, content_type: str) -> JsonObject:
     if not content_type.lower().startswith("multipart/form-data"):
         return parse_object(raw)
     if not shim.health.images:
@@ -44,7 +40,7 @@ def parse(raw: bytes, content_type: str, shim: Shim) -> JsonObject:
     return body
 
 
-def _decision(body: JsonObject, shim: Shim) -> Decision:
+def _job(body: JsonObject, shim: Shim) -> Job[Decision]:
     questions = body.get("questions")
     if "state" not in body or not isinstance(questions, dict):
         raise invalid("The request needs a `state`, and `questions` as an object keyed by id.")
@@ -56,10 +52,11 @@ def _decision(body: JsonObject, shim: Shim) -> Decision:
         raise invalid("Each entry of `questions` must be an object.", "questions")
     if any(question.get("type") == "box" for question in questions.values()):
         raise uncountable("questions", "a box question runs prompts made from its own answers")
-    return shim.decision(body)
+    decision = shim.decision(body)
+    return Job([decision], "input", model=shim.health.model, answers=True, total_param="questions")
 
 
-def _envelope(refusal: Refusal, status: int, count: Count | None) -> JsonObject:
+def _envelope(refusal: Refusal, status: int, count: Count) -> JsonObject:
     if refusal.code is not Code.CONTEXT_LENGTH_EXCEEDED or not count:
         detail = {"error_type": refusal.code.value, "message": refusal.message}
         return {"error": f"admission: {refusal.message}", "detail": detail}
@@ -92,25 +89,25 @@ def _counts(count: Count) -> JsonObject:
     return {"max_prompt_tokens": count.longest, "shim_accounted_total": count.total}
 
 
-def _needs_the_shim(body: JsonObject) -> Job[Decision]:
-    raise uncountable("questions", "only the shim's own file can render them; pass --shim")
-
-
 SYSTEM_ONE = Api(
-    name="/v1/systemone",
-    envelope=_envelope,
-    read=_needs_the_shim,
+    "/v1/systemone",
+    _envelope,
+    ("/v1/systemone*",),
     content=("state", "questions", "images"),
+    answer=("answers",),
     annotate=_annotate,
     invalid_status=422,
     needs="Decisions are counted with --shim. ",
     id_headers=("X-TypeSafe-Request-Id",),  # typesafe-sdk raises without it
+    sample={"state": "Hi", "questions": {"polite": {"type": "noul"}}},
 )
+ALPHA = replace(SYSTEM_ONE, name="/api/alpha/decisions", patterns=("/api/alpha/decisions*",))
 OPENAI_DECISIONS = replace(
     SYSTEM_ONE,
     name="/v1/decisions",
     envelope=envelopes.openai,
+    patterns=("/v1/decisions*",),
     content=("input", "questions"),
     annotate=None,
+    sample=None,
 )
-DECISION_APIS = (SYSTEM_ONE, replace(SYSTEM_ONE, name="/api/alpha/decisions"), OPENAI_DECISIONS)

@@ -8,8 +8,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from admission.errors import BadSetting
-from admission.jsonbody import JsonObject
+from admission.core.errors import BadSetting
+from admission.core.jsonbody import JsonObject
 
 # These blocks play no part in a prompt, and would have the shim load sibling files and Pillow.
 _SERVING_ONLY = ("image", "box", "two_way")

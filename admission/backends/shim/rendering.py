@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from admission.backends.shim.health import ShimHealth
 from admission.backends.shim.loader import ShimFile
-from admission.counting.prefix import Fan
-from admission.counting.prompts import Chat
-from admission.errors import Code, Refusal, invalid
-from admission.jsonbody import JsonObject
+from admission.core.errors import Code, Refusal, invalid
+from admission.core.jsonbody import JsonObject
+from admission.tokenizer.prefix import Fan
+from admission.tokenizer.prompts import Chat
 
 
 @dataclass(frozen=True, slots=True)

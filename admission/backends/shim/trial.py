@@ -5,17 +5,17 @@
 
 import json
 
+from admission.backends.client import Client
 from admission.backends.shim.billing import count_decision
 from admission.backends.shim.rendering import Shim
 from admission.backends.shim.reply import billed_tokens
-from admission.client import Client
-from admission.counting.counter import PromptCounter
-from admission.counting.prompts import Caller
-from admission.errors import Code, Refusal, not_ready
+from admission.backends.vllm.counter import PromptCounter
+from admission.core.errors import Refusal, not_ready
+from admission.core.job import Caller
 
 # The decision may queue behind other clients' work on the GPU.
 _PATIENCE_SECONDS = 60
-_REQUEST = {
+REQUEST = {
     "state": {"lamp": "lit", "café": [1, 2]},
     "questions": {
         "lit": {"type": "noul", "instructions": "Is the lamp lit?"},
@@ -29,13 +29,13 @@ async def probe_billing(
 ) -> None:
     caller = Caller(shim.health.model)
     try:
-        count = await count_decision(shim.decision(_REQUEST), shim, counter, caller)
+        count = await count_decision(shim.decision(REQUEST), shim, counter, caller)
     except Refusal as refusal:
-        if refusal.code is Code.UPSTREAM_TIMEOUT:
+        if refusal.is_delay:
             raise
         raise not_ready(f"cannot count a test decision: {refusal.message}") from None
-    payload = json.dumps(_REQUEST).encode()
-    answer = await client.call(upstream, "/v1/systemone", payload, timeout=_PATIENCE_SECONDS)
+    payload = json.dumps(REQUEST).encode()
+    answer = await client.insist(upstream, "/v1/systemone", payload, timeout=_PATIENCE_SECONDS)
     if answer.status != 200 or not answer.body:
         detail = str(answer.body.get("detail", "no JSON"))[:300]
         raise not_ready(f"the shim answered {answer.status} to a test decision: {detail}")

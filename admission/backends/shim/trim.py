@@ -5,10 +5,10 @@ record, so it is made only for a prompt that comes near the limit.
 """
 
 from admission.backends.shim.rendering import Decision, Shim
-from admission.counting.prefix import count_fan
-from admission.counting.prompts import Encode
-from admission.errors import overflow
-from admission.policy.limits import Count
+from admission.core.count import Count
+from admission.core.errors import overflow
+from admission.tokenizer.prefix import count_fan
+from admission.tokenizer.prompts import Encode
 
 # Tokenized alone, a record can differ from the same text in a prompt by a few tokens at each end.
 _SEAM_TOKENS = 64

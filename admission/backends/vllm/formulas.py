@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from admission.backends.tokenizing import PromptTally, Tokenizing
-from admission.counting.prompts import Caller, Chat, Prompt, Text
-from admission.dialects.scoring import Scoring, Side
-from admission.errors import invalid
-from admission.policy.inputs import would_keep
-from admission.policy.limits import Count, Limits, Window
+from admission.backends.vllm.readers.scoring import Scoring
+from admission.backends.vllm.tokenizing import Tokenizing
+from admission.core.errors import invalid
+from admission.core.inputs import would_keep
+from admission.core.job import Caller
+from admission.core.limits import Limits
+from admission.core.server import Measure, Tally
+from admission.tokenizer.prompts import Chat, Prompt, Text
 
 # Where each pair is tokenized whole, a long query is repeated for every document.
 _MAX_JOINED_CHARS = 1 << 26
@@ -67,54 +69,44 @@ class Formula:
         return text.lower() if self.lower_cases else text
 
 
-class ScoreTally(PromptTally):
-    def __init__(
-        self, backend: Tokenizing, formula: Formula, scoring: Scoring, caller: Caller, size: int
-    ) -> None:
-        super().__init__(backend, formula.prompts(scoring), caller, size)
-        self._formula = formula
-        self._empty = [not text for text in scoring.documents.texts]
-        self._queries = len(scoring.queries.texts)
-        self._fields = scoring.queries.field, scoring.documents.field
-        # Each side that a switch may cut, without its texts, and the count of those alone.
-        self._cuts = [
-            (replace(side, texts=[]), PromptTally(backend, _bare(side), caller, size))
-            for side in (scoring.queries, scoring.documents)
-            if side.keep > 0
-        ]
-        self.weight += sum(tally.weight for _, tally in self._cuts)
-        self._names_sides = formula.method is Method.APART
+def score_tally(engine: Tokenizing, formula: Formula, scoring: Scoring, caller: Caller) -> Tally:
+    """The closures keep no text, since they outlive the parsed body."""
+    whole = engine.tally(formula.prompts(scoring), caller)
+    empty = [not text for text in scoring.documents.texts]
+    queries, documents = scoring.queries.field, scoring.documents.field
+    asked = len(scoring.queries.texts)
+    # Each side that a switch may cut, and the count of its texts alone.
+    cuts = [
+        (replace(side, texts=[]), engine.tally([Text(one, False) for one in side.texts], caller))
+        for side in (scoring.queries, scoring.documents)
+        if side.keep > 0
+    ]
 
-    async def finish(self) -> tuple[Count, Window]:
-        count, window = await super().finish()
-        if count.at_least:
-            self._names_sides |= self._formula.method is Method.PAIRED
-            return count, window
-        lengths = self._formula.lengths(count.prompts, self._empty)
-        return replace(count, prompts=lengths, total=sum(lengths)), window
+    def name_side(index: int) -> str:
+        if index >= asked:
+            return f"{documents}[{index - asked}]"
+        return f"{queries}[{index}]" if asked > 1 else queries
 
-    async def check_uncut(self, count: Count, limits: Limits) -> None:
-        await super().check_uncut(count, limits)
-        for side, tally in self._cuts:
-            bare, _ = await tally.finish()
-            if bare.longest > side.keep:
-                name = f"{side.field}[{bare.prompts.index(bare.longest)}]"
-                several = len(bare.prompts) > 1 or side.field == self._fields[1]
-                raise would_keep(
-                    side.cut_by, side.keep, bare.longest, name if several else side.field
+    async def check_sides(limits: Limits) -> None:
+        for side, tally in cuts:
+            if (bare := (await tally.finish()).count).longest > side.keep:
+                several = len(bare.prompts) > 1 or side.field == documents
+                name = (
+                    f"{side.field}[{bare.prompts.index(bare.longest)}]" if several else side.field
                 )
+                raise would_keep(side.cut_by, side.keep, bare.longest, name)
 
-    def label(self, index: int) -> str:
-        queries, documents = self._fields
-        if not self._names_sides:
-            return f"{documents}[{index}]"
-        if index >= self._queries:
-            return f"{documents}[{index - self._queries}]"
-        return f"{queries}[{index}]" if self._queries > 1 else queries
+    async def finish() -> Measure:
+        measure = await whole.finish()
+        if not (count := measure.count).at_least:
+            lengths = formula.lengths(count.prompts, empty)
+            measure = replace(measure, count=count.resized(lengths), check=check_sides)
+        apart = formula.method is Method.APART or (
+            count.at_least and formula.method is Method.PAIRED
+        )
+        return replace(measure, label=name_side if apart else f"{documents}[{{}}]".format)
 
-
-def _bare(side: Side) -> list[Prompt]:
-    return [Text(text, False) for text in side.texts]
+    return Tally(whole.weight + sum(tally.weight for _, tally in cuts), finish)
 
 
 def _pairs(scoring: Scoring) -> Iterator[tuple[str, str]]:

@@ -2,13 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
-from admission.backends.base import Finding
-from admission.counting.prompts import Chat
-from admission.dialects import messages, responses
-from admission.model import Api
+from admission.backends.vllm.readers import responses
+from admission.core.jsonbody import JsonObject
+from admission.core.server import Finding
 
 OLDEST_PROMISED = 32
 
@@ -27,11 +25,11 @@ class Release:
     def before(self, minor: int) -> bool:
         return self.minor is not None and self.minor < minor
 
-    @cached_property
+    @property
     def is_old(self) -> bool:
         return self.before(OLDEST_PROMISED)
 
-    @cached_property
+    @property
     def cuts_for_output(self) -> bool:
         """Whether "cut to fit" makes room for the whole output limit."""
         return self.minor is None or self.before(32)
@@ -50,14 +48,13 @@ class Release:
         )
         return (Finding("note", "version", text),) if self.is_old else ()
 
-    def miscounts(self, api: Api, prompt: object) -> bool:
-        """Whether this release's counting routes are known to render otherwise than `api` does."""
-        if not (self.is_old and isinstance(prompt, Chat)):
-            return False
-        request = prompt.request
-        if api is messages.API:
-            return self.before(22) or bool(request.get("thinking") or request.get("output_config"))
-        if api is responses.API and (self.before(22) or (self.before(28) and request.get("tools"))):
-            return True
-        # Before 0.18, /tokenize leaves out images and the server's default template arguments.
+    def miscounts_chat(self, request: JsonObject) -> bool:
+        """Before 0.18, /tokenize leaves out images and the server's default template arguments."""
         return self.before(18) or (self.before(22) and "reasoning_effort" in request)
+
+    def miscounts_responses(self, request: JsonObject) -> bool:
+        return self.before(22) or (self.before(28) and bool(request.get("tools")))
+
+    def miscounts_messages(self, request: JsonObject) -> bool:
+        thinks = request.get("thinking") or request.get("output_config")
+        return self.before(22) or (self.is_old and bool(thinks))

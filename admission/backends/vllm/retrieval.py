@@ -3,30 +3,27 @@
 Each thing is asked when a request first needs it, so a model that generates is never asked.
 """
 
-import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
 
-from admission.backends.base import Closed, Lesson, Tally
-from admission.backends.tokenizing import PromptTally, Tokenizing
-from admission.backends.vllm import invocations
-from admission.backends.vllm.formulas import Formula, Method, ScoreTally
-from admission.client import Answer
-from admission.counting.calls import CountingCalls
-from admission.counting.counter import PromptCounter
-from admission.counting.prompts import Caller, Prompt, Text
-from admission.dialects import cohere, scoring
-from admission.dialects.replies import ReplyScanner
-from admission.dialects.scoring import Scoring
-from admission.errors import Refusal, invalid
-from admission.jsonbody import JsonObject, encode
-from admission.model import Api, Job
-from admission.policy.limits import Count, Window
-
-Fact = TypeVar("Fact")
+from admission.backends.calls import CountingCalls
+from admission.backends.client import Answer
+from admission.backends.vllm.formulas import Formula, Method, score_tally
+from admission.backends.vllm.readers import cohere, scoring
+from admission.backends.vllm.readers.scoring import Scoring
+from admission.backends.vllm.tokenizing import Tokenizing
+from admission.core.count import Slack
+from admission.core.errors import Refusal, Unguardable, invalid
+from admission.core.facts import Facts
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.limits import UNLIMITED
+from admission.core.server import Api, Measure, Tally
+from admission.tokenizer.prompts import Prompt, Text
+from admission.wire.apis import EMBEDDINGS
+from admission.wire.replies import bill_in
 
 _CAPITALS = "London Paris NAIROBI"
 _EMBED_LIMIT = re.compile(r"max_model_len ?= ?(\d+)")
@@ -56,89 +53,94 @@ class _Prefix:
     exact: bool = True
 
 
+@dataclass(frozen=True)
+class _Missing:
+    """Why a route cannot be counted. It is false, so that it expires."""
+
+    why: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Prefixed:
+    prefix: _Prefix
+    prompts: Sequence[Prompt]
+
+
 class Retrieval:
-    def __init__(self, calls: CountingCalls, counter: PromptCounter) -> None:
+    def __init__(self, calls: CountingCalls, engine: Tokenizing, facts: Facts) -> None:
         self._calls = calls
-        self._counter = counter
-        self._facts: dict[tuple[str, ...], Any] = {}
-        self._learning = asyncio.Lock()
+        self._engine = engine
+        self._counter = engine.counter
+        self._facts = facts
 
-    def read(self, api: Api, body: JsonObject) -> Job[Any]:
-        assert api.read
-        if api in (scoring.RERANK_API, scoring.SCORE_API):
-            self._formula()
-        job = api.read(body)
-        if api is cohere.API and body.get("input_type") is not None:
-            job.prompts = [_Prefixed(self._prefix(body["input_type"]), job.prompts)]
-        return job
+    def generates(self) -> bool:
+        return self._facts.know("generates", self._ask_generates)
 
-    def read_invocation(self, body: JsonObject) -> Job[Any]:
-        generates = "messages" not in body or self._know(("generates",), self._ask_generates)
-        read = invocations.api_of(body, generates=generates).read
-        assert read
+    def read_scoring(
+        self, read: Callable[[JsonObject], Job[Scoring]], body: JsonObject
+    ) -> Job[Scoring]:
+        """A route that is closed is so for any body, however wrong."""
+        self._formula()
         return read(body)
 
-    def tally(
-        self, backend: Tokenizing, api: Api, job: Job[Any], caller: Caller, size: int
-    ) -> Tally:
-        first = job.prompts[0]
-        if isinstance(first, Scoring):
-            tally = ScoreTally(backend, self._formula(), first, caller, size)
-            job.label = tally.label
-            return tally
-        prefix, prompts = (
-            (first.prefix, first.prompts)
-            if isinstance(first, _Prefixed)
-            else (_Prefix(), job.prompts)
-        )
-        # With no switch to cut, the server rejects what does not fit, so nothing need be learnt.
-        path = "/v1/embeddings" if api is cohere.API else api.name
-        ask = partial(self._ask_embedding, path, backend.length_of(caller.model))
-        how = self._know((path,), ask) if job.truncation else self._facts.get((path,), _Embedding())
-        if how.lower_cases:
-            prompts = [_lowered(prompt) for prompt in prompts]
+    def count_scoring(self, job: Job[Scoring], caller: Caller) -> Tally:
+        return score_tally(self._engine, self._formula(), job.prompts[0], caller)
+
+    def read_cohere(self, body: JsonObject) -> Job[Prefixed]:
+        job, prefix = cohere.read(body), _Prefix()
+        if (input_type := body.get("input_type")) is not None:
+            if not isinstance(input_type, str):
+                raise invalid("`input_type` must be a string.", "input_type")
+            prefix = self._facts.know(("prefix", input_type), partial(self._ask_prefix, input_type))
         # Beside a conversation the prefix is a system turn, whose size was not measured.
-        job.exact &= prefix.exact and (not prefix.tokens or isinstance(prompts[0], Text))
-        return _EmbedTally(backend, prompts, caller, size, how.limit, prefix.tokens)
+        exact = prefix.exact and (not prefix.tokens or isinstance(job.prompts[0], Text))
+        slack = None if exact else Slack(prefix.tokens * len(job.prompts), UNLIMITED)
+        return replace(job.of([Prefixed(prefix, job.prompts)]), slack=slack)
 
-    @staticmethod
-    def may_cut(job: Job[Any]) -> bool:
-        first = job.prompts[0]
-        return isinstance(first, Scoring) and bool(first.queries.keep or first.documents.keep)
+    def count_cohere(self, job: Job[Prefixed], caller: Caller) -> Tally:
+        (one,) = job.prompts
+        return self.count_pooling(EMBEDDINGS.name, job.of(one.prompts), caller, one.prefix.tokens)
 
-    def _know(self, key: tuple[str, ...], ask: Callable[[Caller], Awaitable[Fact]]) -> Fact:
-        async def learn(caller: Caller) -> None:
-            async with self._learning:
-                if key not in self._facts:
-                    self._facts[key] = await ask(Caller(None, caller.headers, caller.brings_key))
+    def count_pooling(self, path: str, job: Job[Prompt], caller: Caller, prefix: int = 0) -> Tally:
+        # With no switch to cut, the server rejects what does not fit, so nothing need be learnt.
+        ask = partial(self._ask_embedding, path, self._engine.window(caller.model).model_len)
+        how = (
+            self._facts.know(path, ask) if job.truncation else self._facts.get(path)
+        ) or _Embedding()
+        prompts = [_lowered(prompt) for prompt in job.prompts] if how.lower_cases else job.prompts
+        plain = self._engine.tally(prompts, caller)
 
-        if key not in self._facts:
-            raise Lesson(learn)
-        fact: Fact = self._facts[key]
-        return fact
+        async def finish() -> Measure:
+            measure = await plain.finish()
+            count, window = measure.count, measure.window
+            if prefix and not count.at_least:
+                count = count.resized([length + prefix for length in count.prompts])
+            if how.limit:
+                window = window._replace(input_len=(how.limit, "the server's max_embed_len"))
+            return replace(measure, count=count, window=window)
+
+        return Tally(plain.weight, finish)
 
     def _formula(self) -> Formula:
-        found = self._know(("formula",), self._ask_formula)
-        if isinstance(found, str):
-            raise Closed(found)
+        found = self._facts.know("formula", self._ask_formula)
+        if isinstance(found, _Missing):
+            raise Unguardable(found.why)
         return found
-
-    def _prefix(self, input_type: Any) -> _Prefix:
-        if not isinstance(input_type, str):
-            raise invalid("`input_type` must be a string.", "input_type")
-        return self._know(("prefix", input_type), partial(self._ask_prefix, input_type))
 
     async def _ask_generates(self, caller: Caller) -> bool:
         """An empty body runs nothing, and is a 400 only on a route that the model serves."""
         return (await self._calls.send("/v1/completions", b"{}", caller)).status != 404
 
-    async def _ask_formula(self, caller: Caller) -> Formula | str:
+    async def _ask_formula(self, caller: Caller) -> Formula | _Missing:
         """The formula that gives every bill, or why there is none."""
         bills = []
         for request in _SCORED:
             answer = await self._calls.send("/rerank", encode(request), caller)
             if answer.status in (400, 404, 405, 501):
-                return f"The server answered {answer.status} to a tiny test of /rerank. "
+                return _Missing(f"The server answered {answer.status} to a tiny test of /rerank. ")
             bills.append(self._bill("/rerank", answer, caller))
         scorings = [scoring.read_rerank(request).prompts[0] for request in _SCORED]
         one_pair = await self._total(Formula(Method.PAIRED), scorings[0], caller)
@@ -153,7 +155,8 @@ class Retrieval:
             totals = [await self._total(formula, one, caller) for one in scorings]
             if all(totals) and totals == bills:
                 return formula
-        return f"No known way of joining a query and a document gives this model's bills, {bills}. "
+        why = f"No known way of joining a query and a document gives this model's bills, {bills}. "
+        return _Missing(why)
 
     async def _total(self, formula: Formula, asked: Scoring, caller: Caller) -> int | None:
         try:
@@ -164,13 +167,15 @@ class Retrieval:
             raise
         return sum(formula.lengths(counted, [not text for text in asked.documents.texts]))
 
-    async def _ask_embedding(self, path: str, model_len: int, caller: Caller) -> _Embedding:
+    async def _ask_embedding(self, path: str, model_len: int, caller: Caller) -> _Embedding | None:
         request = {"input": _CAPITALS, "truncate_prompt_tokens": model_len}
         answer = await self._calls.send(path, encode(request), caller)
         found = _EMBED_LIMIT.search(answer.complaint) if answer.status == 400 else None
         if found:
             answer = await self._calls.send(path, encode({"input": _CAPITALS}), caller)
-        billed = None if answer.status == 404 else self._bill(path, answer, caller)
+        if answer.status == 404:
+            return None
+        billed = self._bill(path, answer, caller)
         texts = [Text(_CAPITALS, True), Text(_CAPITALS.lower(), True)]
         cased, lowered = await self._counter.lengths(texts, caller)
         return _Embedding(int(found[1]) if found else None, billed == lowered != cased)
@@ -180,7 +185,7 @@ class Retrieval:
 
         async def bill(request: JsonObject) -> int:
             answer = await self._calls.send(cohere.API.name, encode(request), caller)
-            return self._bill(cohere.API.name, answer, caller, cohere.API.bill) or 0
+            return self._bill(cohere.API.name, answer, caller, cohere.API) or 0
 
         sizes = {
             await bill({"texts": [text], "input_type": input_type}) - await bill({"texts": [text]})
@@ -188,40 +193,10 @@ class Retrieval:
         }
         return _Prefix(max(sizes), exact=len(sizes) == 1)
 
-    def _bill(self, path: str, answer: Answer, caller: Caller, key: str = "usage") -> int | None:
+    def _bill(self, path: str, answer: Answer, caller: Caller, api: Api = EMBEDDINGS) -> int | None:
         if answer.status != 200:
             raise self._calls.blame(path, answer, caller)
-        return ReplyScanner.bill_in(encode(answer.body), key)
-
-
-@dataclass(frozen=True)
-class _Prefixed:
-    prefix: _Prefix
-    prompts: Sequence[Prompt]
-
-
-class _EmbedTally(PromptTally):
-    def __init__(
-        self,
-        backend: Tokenizing,
-        prompts: Sequence[Prompt],
-        caller: Caller,
-        size: int,
-        limit: int | None,
-        prefix_tokens: int,
-    ) -> None:
-        super().__init__(backend, prompts, caller, size)
-        self._limit = limit
-        self._prefix_tokens = prefix_tokens
-
-    async def finish(self) -> tuple[Count, Window]:
-        count, window = await super().finish()
-        if self._prefix_tokens and not count.at_least:
-            lengths = tuple(length + self._prefix_tokens for length in count.prompts)
-            count = replace(count, prompts=lengths, total=sum(lengths))
-        if self._limit:
-            window = window._replace(input_len=(self._limit, "the server's max_embed_len"))
-        return count, window
+        return bill_in(answer.body, api)
 
 
 def _lowered(prompt: Prompt) -> Prompt:

@@ -1,0 +1,112 @@
+"""Any other server with OpenAI's API. It has no /tokenize, so --tokenizer alone counts for it.
+
+Its bodies are read with vLLM's fields, since it may be a vLLM behind a gateway. Nothing is known
+of how it cuts, so every reply is checked before it is passed on.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NoReturn
+
+from admission.backends.probe import Kind, Look
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.endpoints import POOLING_APIS, Maker, Read
+from admission.backends.vllm.readers import chat, completions, pooling, responses
+from admission.backends.vllm.tokenizing import Tokenizing, windows
+from admission.core.audit import Over, Short, audit
+from admission.core.errors import not_ready, uncountable
+from admission.core.job import Caller
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.server import Api, Cuts, Identity, Pass, Server, rows
+from admission.core.states import Unwell
+from admission.tokenizer.local import LocalTokenizer
+from admission.tokenizer.probes import TEXTS
+from admission.tokenizer.prompts import Prompt, Text
+from admission.wire import apis
+from admission.wire.replies import bill_in
+
+_TEST_SECONDS = 60
+_TEST_TEXT = " ".join(TEXTS[:4])
+
+
+def _no_messages(body: JsonObject) -> NoReturn:
+    raise uncountable("messages", "the server has no route that counts a Messages request")
+
+
+READERS: Mapping[Api, Read[Prompt]] = {
+    apis.CHAT: chat.read,
+    chat.BATCH_API: chat.read_batch,
+    apis.COMPLETIONS: completions.read,
+    apis.RESPONSES: responses.read,
+    apis.MESSAGES: _no_messages,
+    **dict.fromkeys(POOLING_APIS, pooling.read),
+}
+
+
+def required_tokenizer(look: Look, why: str) -> LocalTokenizer:
+    if tokenizer := look.site.tokenizer:
+        return tokenizer
+    raise not_ready(f"{look.origin} {why}; pass --tokenizer with the model's hub name or folder")
+
+
+async def bill_for(look: Look, models: list[str], path: str, request: JsonObject) -> int | None:
+    """Run one tiny request on the first model, and give its bill if it has one."""
+    payload = encode({"model": models[0], **request} if models else request)
+    answer = await look.site.client.insist(look.origin, path, payload, timeout=_TEST_SECONDS)
+    return bill_in(answer.body, apis.COMPLETIONS)
+
+
+def unless_disproved(server: Server) -> Server | Unwell:
+    """A bill that showed the count wrong stands until the server goes away or changes."""
+    if server.counter and (why := server.counter.disagreement):
+        spared = [helper.api for helper in apis.HELPERS]
+        return Unwell(server, f"--tokenizer does not match the server: {why}", spared)
+    return server
+
+
+async def _signs(look: Look) -> object:
+    """OpenAI's list of models, which may be behind a key."""
+    listing = await look.get("/v1/models")
+    if isinstance(listing.body.get("data"), list):
+        return await look.model_lengths()
+    return {} if listing.status == 401 and (await look.get("/health")).status == 200 else None
+
+
+async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
+    if (await look.get("/health")).status >= 500:
+        return None
+    why = "has OpenAI's API, but no /tokenize that counts as vLLM's does"
+    tokenizer, models = required_tokenizer(look, why), await look.model_lengths()
+    model_len = look.least_length(*models.values())
+    counter = await identity.facts.learn("counter", partial(_tested, look, tokenizer))
+    count = Tokenizing(counter, windows(models, model_len, cuts_for_output=True)).count
+    make = Maker(look.site, identity, Cuts.UNASKED)
+    counted = (make(api, read, count) for api, read in READERS.items())
+    server = Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=models,
+        model_len=model_len,
+        routes=rows(*counted, *apis.HELPERS, Pass(apis.OTHER)),
+        judges_host=False,
+        counter=counter,
+    )
+    return unless_disproved(server)
+
+
+async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:
+    counter = PromptCounter(None, tokenizer)
+    if look.site.may_run:
+        count = await counter.finish(counter.draft([Text(_TEST_TEXT, True)], Caller()), Caller())
+        request = {"prompt": _TEST_TEXT, "max_tokens": 1}
+        billed = await bill_for(look, list(await look.model_lengths()), "/v1/completions", request)
+        found, strict = audit(count, billed), look.site.settings.on_count_mismatch == "withhold"
+        if isinstance(found, Over) or (isinstance(found, Short) and strict):
+            why = f"it counted {count.total} tokens in a test where the server billed {billed}"
+            counter.give_up_local(why)
+    return counter
+
+
+KIND = Kind("generic", "the server", tuple(READERS), (), _signs, _table)

@@ -1,0 +1,107 @@
+"""KServe's Hugging Face server, which has vLLM's fields, no /tokenize, and reports no length."""
+
+import asyncio
+from dataclasses import replace
+from functools import cache, partial
+from urllib.parse import quote
+
+from admission.backends.generic.table import READERS, bill_for, required_tokenizer, unless_disproved
+from admission.backends.probe import Kind, Look
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.endpoints import Maker
+from admission.backends.vllm.readers import chat
+from admission.backends.vllm.tokenizing import Tokenizing, windows
+from admission.core.errors import not_ready
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject
+from admission.core.server import Cuts, Identity, Measure, Pass, Server, Tally, rows
+from admission.core.states import Unwell
+from admission.tokenizer.local import LocalTokenizer
+from admission.tokenizer.prompts import Prompt, Text
+from admission.wire import apis
+
+_PREFIX = "/openai"
+_CAPITALS = Text("London Paris Warsaw Nairobi Jakarta Bogotá", add_special_tokens=True)
+
+
+async def _signs(look: Look) -> list[str] | None:
+    """Its list of models is its own, and has only their names."""
+    listed = (await look.get("/v1/models")).body.get("models")
+    return [str(name) for name in listed] if isinstance(listed, list) else None
+
+
+async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
+    names, ready = await _signs(look) or [], await look.get("/v2/health/ready")
+    if ready.status == 404 or (await look.get("/health")).status != 404:
+        return None
+    if ready.status != 200:
+        raise not_ready(f"KServe's {look.origin}/v2/health/ready answered {ready.status}")
+    # That route is 200 while a model still loads, so each model is asked too.
+    for name in names:
+        if (await look.get(f"/v2/models/{quote(name, safe='')}/ready")).status >= 500:
+            raise not_ready(f"KServe's model {name!r} is not ready")
+    tokenizer = required_tokenizer(look, "is KServe, which has no /tokenize")
+    model_len = look.least_length()
+    counters = await identity.facts.learn("counters", partial(_counters, look, tokenizer, names))
+    engines = [Tokenizing(one, windows({}, model_len, cuts_for_output=True)) for one in counters]
+    make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, apis.CHAT: _read_chat}
+    counted = rows(*(make(api, read, partial(_longer, engines)) for api, read in readers.items()))
+    server = Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=dict.fromkeys(names),
+        model_len=model_len,
+        routes={_PREFIX + path: row for path, row in counted.items()}
+        | counted
+        | rows(*apis.HELPERS, apis.unguarded(*KIND.closed), Pass(apis.OTHER)),
+        judges_host=False,
+        counter=counters[0],
+    )
+    return unless_disproved(server)
+
+
+def _read_chat(body: JsonObject) -> Job[Prompt]:
+    job = chat.read(body)
+    if not (job.output and job.output.param == "max_completion_tokens"):
+        return job
+    misplaced = body.get("max_tokens") != job.output.tokens
+    return replace(job, output=replace(job.output, misplaced=misplaced))
+
+
+def _longer(engines: list[Tokenizing], job: Job[Prompt], caller: Caller) -> Tally:
+    tallies = [engine.count(job, caller) for engine in engines]
+
+    async def finish() -> Measure:
+        found = [await tally.finish() for tally in tallies]
+        longest = max(found, key=lambda one: one.count.longest)
+        bills = [one.count.bills for one in found]
+        either = range(min(one.start for one in bills), max(one.stop for one in bills))
+        return replace(longest, count=replace(longest.count, bills=either))
+
+    return Tally(sum(tally.weight for tally in tallies), finish)
+
+
+async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[PromptCounter]:
+    """KServe turns a tokenizer's lower-casing on, unless it runs with --disable_lower_case.
+
+    There is one counter for each case that no bill has ruled out.
+    """
+    lowering = [await asyncio.to_thread(_lower_casing, cased.name)] if cased.keeps_case else []
+    by_length = {one.length(_CAPITALS): one for one in (cased, *lowering)}
+    for prefix in (_PREFIX, "") if len(by_length) > 1 and look.site.may_run else ():
+        billed = await bill_for(look, names, f"{prefix}/v1/embeddings", {"input": _CAPITALS.text})
+        if shown := by_length.get(billed or 0):
+            return [PromptCounter(None, shown)]
+    return [
+        PromptCounter(None, one) for one in (by_length.values() if len(by_length) > 1 else [cased])
+    ]
+
+
+@cache
+def _lower_casing(name: str) -> LocalTokenizer:
+    return LocalTokenizer(name, do_lower_case=True)
+
+
+KIND = Kind("kserve", "KServe", tuple(READERS), (":predict", ":explain", "/infer"), _signs, _table)

@@ -1,0 +1,146 @@
+"""llama.cpp's server: how it is recognised, and its routes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from admission.backends.calls import CountingCalls
+from admission.backends.llamacpp import readers
+from admission.backends.llamacpp.counting import SETTINGS, count
+from admission.backends.llamacpp.readers import Call
+from admission.backends.probe import Kind, Look
+from admission.backends.templates import template_findings
+from admission.core.errors import not_ready
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject, encode, parse_json
+from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server, rows
+from admission.tokenizer.probes import TEXTS
+from admission.wire import apis
+
+Read = Callable[[JsonObject], Job[Call]]
+
+_NEWER_LIMIT = "max_completion_tokens"
+_COMPLETIONS = replace(apis.COMPLETIONS, content=("prompt",))
+_GENERATING: dict[Api, Read] = {
+    replace(
+        apis.CHAT,
+        patterns=(apis.CHAT.name, "/chat/completions", "/api/chat"),
+        content=("messages", "tools"),
+    ): readers.read_chat,
+    _COMPLETIONS: readers.read_completion,
+    replace(
+        _COMPLETIONS,
+        name="/completion",
+        patterns=("/completion", "/completions"),
+        answer=("content",),
+        bill="tokens_evaluated",
+        sample=None,
+    ): readers.read_native,
+    replace(apis.RESPONSES, patterns=(apis.RESPONSES.name, "/responses")): readers.read_responses,
+    apis.MESSAGES: readers.read_messages,
+}
+_EMBEDDINGS = replace(
+    apis.EMBEDDINGS,
+    patterns=(apis.EMBEDDINGS.name, "/embeddings", "/embedding"),
+    content=("input", "content"),
+    answer=("data", "embedding"),
+)
+_HELPERS = (
+    *apis.HELPERS,
+    *map(apis.helper, ("/apply-template", "/props", "/lora-adapters", "/input_tokens")),
+    *map(apis.helper, ("/models/load", "/models/unload", "/api/show")),
+    apis.helper("/slots/{id}", "/slots/*"),
+)
+
+
+async def _signs(look: Look) -> object:
+    if not await look.owned_by("llamacpp"):
+        return None
+    props = await _read_props(look)
+    return _length_in(props), [
+        props.get(key) for key in ("model_path", "chat_template", "build_info")
+    ]
+
+
+async def _table(look: Look, identity: Identity) -> Server:
+    if (health := await look.get("/health")).status >= 500:
+        raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
+    calls, length = (
+        CountingCalls(look.site.client, look.origin),
+        _length_in(await _read_props(look)),
+    )
+
+    def as_this_build_reads(read: Read, body: JsonObject) -> Job[Call]:
+        job = read(body)
+        if not (job.output and _NEWER_LIMIT in job.output.fields and look.site.may_run):
+            return job
+        ask = partial(_ask_which_limit_wins, calls, str(body.get("model")))
+        if identity.facts.know("limit", ask) == _NEWER_LIMIT:
+            return job
+        return read({key: value for key, value in body.items() if key != _NEWER_LIMIT})
+
+    def endpoint(api: Api, read: Read, cuts: Cuts) -> Endpoint[Call]:
+        return Endpoint(api, identity, parse_json, read, partial(count, calls), cuts)
+
+    generates = Cuts.UNASKED | Cuts.BY_SLIDING
+    return Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=dict.fromkeys(await look.model_lengths(), length),
+        model_len=length,
+        routes=rows(
+            *(
+                endpoint(api, partial(as_this_build_reads, read), generates)
+                for api, read in _GENERATING.items()
+            ),
+            endpoint(_EMBEDDINGS, readers.read_embeddings, Cuts.UNASKED),
+            *_HELPERS,
+            apis.unguarded(*KIND.closed),
+        ),
+        judges_host=False,
+        # A router has no length of its own, and loads a model to answer for it.
+        findings=(await identity.facts.learn("tested", partial(_test, calls))) if length else (),
+    )
+
+
+async def _read_props(look: Look) -> JsonObject:
+    props = await look.get("/props")
+    if props.status in (401, 403):
+        raise not_ready(f"llama.cpp's {look.origin}/props wants a key; pass --upstream-api-key")
+    return props.body
+
+
+def _length_in(props: JsonObject) -> int | None:
+    length = (props.get(SETTINGS) or {}).get("n_ctx")
+    return length if isinstance(length, int) and length > 0 else None
+
+
+async def _test(calls: CountingCalls) -> tuple[Finding, ...]:
+    async def total(path: Any, request: JsonObject) -> int:
+        return (await count(calls, Job([Call(path, request)], ""), Caller()).finish()).count.total
+
+    short, longer = [await total("/tokenize", {"content": text}) for text in ("a", TEXTS[0])]
+    if not 0 < short < longer:
+        raise not_ready(f"llama.cpp's {calls.origin}/tokenize does not count what it is sent")
+    counts = Finding("ok", "tokenizer", "counts come from /tokenize")
+    return counts, *await template_findings(partial(total, "/apply-template"))
+
+
+async def _ask_which_limit_wins(calls: CountingCalls, model: str, caller: Caller) -> str:
+    """Older builds ignore `max_completion_tokens`, and no build says which it is."""
+    request = {"model": model, "prompt": "a", _NEWER_LIMIT: 1, "max_tokens": 2, "ignore_eos": True}
+    answer = await calls.ask("/completion", encode(request), caller)
+    return _NEWER_LIMIT if answer.get("tokens_predicted") == 1 else "max_tokens"
+
+
+KIND = Kind(
+    "llama.cpp",
+    "llama.cpp",
+    apis=(*_GENERATING, _EMBEDDINGS, *(helper.api for helper in _HELPERS)),
+    closed=("/infill", "/reranking", "/audio/transcriptions", "/audio/speech"),
+    signs=_signs,
+    table=_table,
+)

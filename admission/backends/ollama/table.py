@@ -1,0 +1,145 @@
+"""Ollama: how it is recognised, its routes, and the releases that can be guarded."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from admission.backends.calls import CountingCalls
+from admission.backends.ollama import anthropic, native, openai
+from admission.backends.ollama.fields import parse
+from admission.backends.ollama.lengths import Lengths
+from admission.backends.ollama.native import Native
+from admission.backends.ollama.preflight import preflight
+from admission.backends.probe import Kind, Look
+from admission.core.errors import uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server, rows
+from admission.core.states import Unwell
+from admission.wire import apis, envelopes
+
+Version = tuple[int, ...]
+
+# Before this, `truncate: false` is ignored, and a preflight gives the count after the cut.
+_OLDEST = (0, 12, 6)
+# Before this, /v1/responses and /v1/messages make another chat than the one that is counted.
+_SAME_TRANSLATIONS_FROM = (0, 23, 4)
+
+CHAT = Api(
+    "/api/chat",
+    envelopes.plain,
+    content=("messages", "tools"),
+    answer=("done",),
+    bill="prompt_eval_count",
+    sample={"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 1}}
+    | {"stream": False},
+)
+GENERATE = replace(CHAT, name="/api/generate", content=("system", "prompt", "suffix"), sample=None)
+EMBED = replace(
+    CHAT, name="/api/embed", content=("input",), answer=("embeddings",), sample={"input": "Hi"}
+)
+OLD_EMBED = replace(GENERATE, name="/api/embeddings", content=("prompt",), answer=("embedding",))
+_OPENAI_CHAT = replace(apis.CHAT, content=CHAT.content)
+_MANAGEMENT = (
+    *(
+        Api(f"/api/{name}", envelopes.plain, runs_prompts=False)
+        for name in ("pull", "push", "show", "create", "copy", "delete", "me", "signout")
+    ),
+    Api("/api/experimental/web_search", envelopes.plain, runs_prompts=False),
+    Api("/api/experimental/web_fetch", envelopes.plain, runs_prompts=False),
+    Api("/api/blobs", envelopes.plain, ("/api/blobs/sha256*",), runs_prompts=False, uploads=True),
+)
+
+
+async def _signs(look: Look) -> Version | None:
+    found = re.match(
+        r"(\d+)\.(\d+)\.(\d+)", str((await look.get("/api/version")).body.get("version"))
+    )
+    return found and tuple(map(int, found.groups()))
+
+
+async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
+    async def find_lengths() -> Lengths | None:
+        # Servers that only imitate Ollama's routes have this one.
+        return Lengths(calls, look.site) if (await look.get("/health")).status == 404 else None
+
+    def endpoint(
+        api: Api, read: Callable[[JsonObject], Job[Native]], cuts: Cuts
+    ) -> Endpoint[Native]:
+        return Endpoint(api, identity, parse, read, count, cuts)
+
+    calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()
+    if not (lengths := await identity.facts.learn("lengths", find_lengths)):
+        return None
+    count, generates = partial(preflight, calls, lengths), Cuts.UNASKED | Cuts.BY_SLIDING
+    translated: dict[Api, Callable[[JsonObject], Job[Native]]] = {
+        apis.RESPONSES: partial(openai.read_responses, version=version),
+        apis.MESSAGES: anthropic.read,
+    }
+    server = Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=dict.fromkeys(await look.model_lengths()),
+        model_len=None,
+        routes=rows(
+            endpoint(CHAT, native.read_chat, generates),
+            endpoint(GENERATE, native.read_generate, generates),
+            endpoint(EMBED, native.read_embed, Cuts.UNASKED),
+            endpoint(OLD_EMBED, native.read_old_embed, Cuts.UNASKED),
+            endpoint(_OPENAI_CHAT, openai.read_chat, generates),
+            endpoint(apis.COMPLETIONS, openai.read_completion, generates),
+            endpoint(apis.EMBEDDINGS, openai.read_embeddings, Cuts.UNASKED),
+            *(
+                endpoint(
+                    api,
+                    read if version >= _SAME_TRANSLATIONS_FROM else partial(_too_old, api),
+                    generates,
+                )
+                for api, read in translated.items()
+            ),
+            apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
+            *map(Pass, _MANAGEMENT),
+            apis.unguarded(*KIND.closed),
+        ),
+        judges_host=True,
+    )
+    reason = _why_unguardable(version)
+    return Unwell(server, reason, spared=_MANAGEMENT) if reason else server
+
+
+def _too_old(api: Api, body: JsonObject) -> NoReturn:
+    raise uncountable(
+        api.name, f"that route is counted from Ollama {_dotted(_SAME_TRANSLATIONS_FROM)}"
+    )
+
+
+def _why_unguardable(version: Version) -> str | None:
+    if version < _OLDEST:
+        return (
+            f"Ollama {_dotted(version)} ignores `truncate`, so what it cuts cannot be seen; "
+            f"upgrade it to {_dotted(_OLDEST)} or later"
+        )
+    if version == (0, 30, 0):
+        return "Ollama 0.30.0 leaves cached tokens out of its counts; use any other release"
+    return None
+
+
+def _dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+KIND = Kind(
+    "ollama",
+    "Ollama",
+    apis=(
+        *(CHAT, GENERATE, EMBED, OLD_EMBED, _OPENAI_CHAT, apis.COMPLETIONS, apis.EMBEDDINGS),
+        *(apis.RESPONSES, apis.MESSAGES, *_MANAGEMENT),
+    ),
+    closed=("/v1/images/generations", "/v1/images/edits", "/v1/audio/transcriptions"),
+    signs=_signs,
+    table=_table,
+)

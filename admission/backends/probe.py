@@ -1,0 +1,127 @@
+"""What a kind of server is, and what it uses to find its own."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from admission.backends.client import Answer, Client
+from admission.config.settings import Settings
+from admission.core.errors import Refusal, not_ready
+from admission.core.jsonbody import JsonObject
+from admission.core.server import Api, Identity, Row, Server
+from admission.core.states import Event, Lost, Slow, Unwell
+from admission.tokenizer.local import LocalTokenizer
+
+
+@dataclass
+class Site:
+    """What the operator has given the proxy to work with."""
+
+    settings: Settings
+    client: Client
+    tokenizer: LocalTokenizer | None
+    # Whether a tiny request may be run on the model to test a count.
+    may_run: bool = True
+
+    @property
+    def engine(self) -> str:
+        """Where the model runs, as far as the settings say."""
+        return self.settings.vllm or self.settings.upstream
+
+
+@dataclass(frozen=True)
+class Look:
+    """One look at a server. Each page is asked for once, however many kinds read it."""
+
+    site: Site
+    origin: str
+    patience: float
+    # A call has failed or a bill has differed since the last look, so look harder.
+    in_doubt: bool = False
+    _pages: dict[tuple[str, str], Answer] = field(default_factory=dict)
+
+    def at(self, origin: str) -> Self:
+        return replace(self, origin=origin)
+
+    async def get(self, path: str, advice: str | None = None) -> Answer:
+        page = self.origin, path
+        if page not in self._pages:
+            try:
+                self._pages[page] = await self.site.client.insist(*page, timeout=self.patience)
+            except Refusal as refusal:
+                if refusal.is_delay:
+                    raise
+                flag = "--upstream" if self.origin == self.site.settings.upstream else "--vllm"
+                advice = advice or f"start the server, or check {flag}"
+                raise not_ready(f"{refusal.message}; {advice}") from None
+        return self._pages[page]
+
+    async def model_cards(self) -> list[JsonObject]:
+        """The entries of /v1/models. There are none if it wants a key that the proxy lacks."""
+        listed = (await self.get("/v1/models")).body.get("data")
+        return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+
+    async def model_lengths(self) -> dict[str, int | None]:
+        """Each model's length, if /v1/models gives one. A LoRA adapter has its parent's."""
+        cards = {str(card.get("id")): card for card in await self.model_cards()}
+        own = {name: card.get("max_model_len") for name, card in cards.items()}
+        lengths = {name: own.get(str(cards[name].get("parent"))) or own[name] for name in cards}
+        return {name: n if isinstance(n, int) and n > 0 else None for name, n in lengths.items()}
+
+    async def owned_by(self, owner: str) -> bool:
+        return any(card.get("owned_by") == owner for card in await self.model_cards())
+
+    def least_length(self, *reported: int | None) -> int:
+        if length := min(filter(None, reported), default=self.site.settings.max_model_len):
+            return length
+        raise not_ready(f"{self.origin} does not report its model's length; pass --max-model-len")
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The server is of another kind, or is no longer the one that was there."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    # Its name in /admission/limits, and its name in a sentence.
+    name: str
+    title: str
+    # Every API that its table may have, and the routes that it never counts. What runs a prompt
+    # here is closed on every other kind.
+    apis: tuple[Api, ...]
+    closed: tuple[str, ...]
+    # What the server says of itself, or None if it is of another kind. They must change with
+    # anything that voids a count, and be cheap: a request that could be cut reads them again.
+    signs: Callable[[Look], Awaitable[object]]
+    # Makes the table, at every probe, or gives None. It keeps what is dear in `identity.facts`.
+    table: Callable[[Look, Identity], Awaitable[Server | Unwell | None]]
+
+    async def probe(self, look: Look, last: Identity | None) -> Event | Absent:
+        """With `last`, it looks for that very server and no other."""
+        try:
+            signs = await self.signs(look)
+            if signs is None or (last and (last.origin, last.signs) != (look.origin, signs)):
+                return Absent()
+            identity = last or Identity(self.name, look.origin, signs)
+            return await self.table(look, identity) or Absent()
+        except Refusal as refusal:
+            return as_event(refusal)
+
+
+def as_event(refusal: Refusal) -> Lost | Slow:
+    return Slow(refusal.message) if refusal.is_delay else Lost(refusal.message)
+
+
+def stand_in(origin: str | None, routes: dict[str, Row]) -> Server:
+    """What stands for a server that has not been identified."""
+    return Server(
+        kind=None,
+        title="the server",
+        identity=None,
+        origin=origin,
+        models={},
+        model_len=None,
+        routes=routes,
+        judges_host=True,  # for all that is known
+    )

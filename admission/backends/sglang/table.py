@@ -1,0 +1,115 @@
+"""SGLang. Its /tokenize answers as vLLM's does, but reads a chat in its own way."""
+
+from functools import partial
+
+from admission.backends.probe import Kind, Look
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.remote import RemoteTokenizer
+from admission.backends.vllm.tokenizing import Tokenizing, windows
+from admission.core.errors import not_ready, uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject, parse_json
+from admission.core.output import OutputAsk
+from admission.core.server import Cuts, Endpoint, Finding, Identity, Pass, Server, rows
+from admission.tokenizer.prompts import Chat, Prompt
+from admission.tokenizer.switches import check_switches
+from admission.wire import apis
+from admission.wire.conversations import chat_output, check_legacy_fields
+from admission.wire.reading import integer, objects, plain_prompts
+
+# /tokenize makes a chat request of all its fields but these, which only it would obey.
+_NOT_FOR_TOKENIZE = ("model", "prompt", "add_generation_prompt", "add_special_tokens", "stream")
+_HIDDEN_PROMPTS = ("input_ids", "input_embeds", "session_params")
+_LIMIT_NAME = "the server's max_req_input_len, less one"
+
+
+def _read_chat(body: JsonObject) -> Job[Prompt]:
+    _check_fields(body)
+    for message in objects(body.get("messages"), "messages"):
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
+        if any(isinstance(part, dict) and str(part.get("type")).endswith("_url") for part in parts):
+            raise uncountable("messages", "the server's count leaves out images and sound")
+    check_switches(body, "chat_template_kwargs")
+    check_legacy_fields(body, body["messages"])
+    request = {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
+    return Job([Chat(request)], "messages", chat_output(body), model=body.get("model"))
+
+
+def _read_completion(body: JsonObject) -> Job[Prompt]:
+    _check_fields(body)
+    if body.get("suffix"):
+        raise uncountable("suffix", "the server renders it with a template of its own")
+    # It always adds the special tokens.
+    prompts = plain_prompts({"prompt": body.get("prompt")}, "prompt")
+    output = OutputAsk("max_tokens", integer(body, "max_tokens"), unset_means=16)
+    return Job(prompts, "prompt", output, model=body.get("model"))
+
+
+def _check_fields(body: JsonObject) -> None:
+    for field in _HIDDEN_PROMPTS:
+        if body.get(field) is not None:
+            raise uncountable(field, "it changes the prompt where no count sees it")
+
+
+async def _signs(look: Look) -> object:
+    """It does not ask /health, which generates a token."""
+    if not await look.owned_by("sglang"):
+        return None
+    return await look.model_lengths(), await _read_info(look)
+
+
+async def _table(look: Look, identity: Identity) -> Server:
+    counter = await identity.facts.learn("counter", partial(_tested, look))
+    models, (max_req_input_len, auto_truncates) = await look.model_lengths(), await _read_info(look)
+    model_len, limit = look.least_length(*models.values()), (max_req_input_len - 1, _LIMIT_NAME)
+    count = Tokenizing(counter, windows(models, model_len, input_len=limit)).count
+    cuts = Cuts.UNASKED if auto_truncates else Cuts.NEVER
+    unused = Finding("note", "tokenizer", "--tokenizer is not used with SGLang")
+    return Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=models,
+        model_len=model_len,
+        routes=rows(
+            Endpoint(apis.CHAT, identity, parse_json, _read_chat, count, cuts),
+            Endpoint(apis.COMPLETIONS, identity, parse_json, _read_completion, count, cuts),
+            *apis.HELPERS,
+            apis.unguarded(*KIND.closed),
+            Pass(apis.OTHER),
+        ),
+        judges_host=False,
+        findings=(unused,) if look.site.tokenizer else (),
+        limits={"max_input_len": limit},
+        counter=counter,
+    )
+
+
+async def _tested(look: Look) -> PromptCounter:
+    remote = RemoteTokenizer(look.site.client, look.origin)
+    if not await remote.check():
+        raise not_ready(f"SGLang's {look.origin}/tokenize does not count what it is sent")
+    return PromptCounter(remote, None)
+
+
+async def _read_info(look: Look) -> tuple[int, bool]:
+    """The size that a prompt must be below, which the cache can lower, and whether it cuts."""
+    for path in "/server_info", "/get_server_info":
+        answer = await look.get(path)
+        if isinstance(length := answer.body.get("max_req_input_len"), int):
+            return length, bool(answer.body.get("allow_auto_truncate"))
+    raise not_ready(
+        f"SGLang's {look.origin}/server_info answered {answer.status}, with no max_req_input_len; "
+        "if it wants a key, pass --upstream-api-key"
+    )
+
+
+KIND = Kind(
+    "sglang",
+    "SGLang",
+    (apis.CHAT, apis.COMPLETIONS),
+    ("/generate", "/encode", "/classify", "/vertex_generate", "/invocations"),
+    _signs,
+    _table,
+)

@@ -1,0 +1,202 @@
+"""The decision shim: the table of the vLLM behind it, and three rows more."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
+from admission.backends.shim import decisions
+from admission.backends.shim.billing import decision_tally
+from admission.backends.shim.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
+from admission.backends.shim.health import ShimHealth, check_same_shim, locate_vllm
+from admission.backends.shim.loader import ShimFile
+from admission.backends.shim.rendering import Decision, Shim
+from admission.backends.shim.reply import vet
+from admission.backends.shim.trial import probe_billing
+from admission.backends.shim.trim import context_limit, record_limit
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.tokenizing import Tokenizing, windows
+from admission.core.errors import Refusal, not_ready
+from admission.core.jsonbody import parse_json
+from admission.core.server import Closed, Cuts, Endpoint, Finding, Identity, Row, Server, rows
+from admission.core.states import Event, Lost, Slow, Unwell
+from admission.wire.apis import HELPERS, OTHER
+
+# It would leave the body unread, and take that for its next request.
+_NO_OTHER_ROUTE = Closed(OTHER, absent="The shim has no such route.")
+_FROM_HEALTH = "the shim's /health"
+
+
+async def probe(
+    look: Look,
+    file: ShimFile,
+    last: Server,
+    find_engine: Callable[[Look], Awaitable[Event | Absent]],
+) -> Event | Absent:
+    """`last` knows where vLLM was, whose routes go on while the shim is down."""
+    origin, shim, fault = last.origin, None, ""
+    try:
+        origin = await _vllm_of(look) or origin
+        shim = await _running(look, file)
+    except Refusal as refusal:
+        if refusal.is_delay:
+            return as_event(refusal)
+        fault = refusal.message
+    if not origin:
+        return Lost(fault)
+    engine = await find_engine(look.at(origin))
+    if isinstance(engine, Absent | Slow):
+        return engine
+    if isinstance(engine, Server) and not isinstance(engine.counter, PromptCounter):
+        engine = Lost(f"the shim needs vLLM behind it, but {origin} is {engine.title}")
+    if not isinstance(engine, Server):
+        return (
+            Lost(engine.reason)
+            if last.kind
+            else Unwell(unidentified(look.site, origin), engine.reason)
+        )
+    try:
+        if shim:
+            return before(look.site, engine, shim, await _tested(look, engine, shim))
+    except Refusal as refusal:
+        if refusal.is_delay and last.kind:
+            return as_event(refusal)
+        fault = refusal.message
+    return _without_the_shim(look.site, engine, fault)
+
+
+def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
+    assert engine.identity
+    engine.identity.facts.put("shim", None)
+    routes = _uncounted(site) | dict(engine.routes) | rows(_NO_OTHER_ROUTE)
+    spared = [row.api for row in engine.routes.values() if row.api is not OTHER]
+    return Unwell(replace(engine, kind=KIND.name, routes=routes), fault, spared)
+
+
+def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server:
+    assert isinstance(engine.counter, PromptCounter) and engine.model_len
+    counting = Tokenizing(engine.counter, windows(engine.models, engine.model_len))
+    system_one = Endpoint(
+        SYSTEM_ONE,
+        identity,
+        partial(decisions.parse, shim),
+        partial(decisions.read, shim),
+        partial(decision_tally, counting, shim),
+        Cuts.UNASKED,
+        partial(vet, site, shim),
+    )
+    openai: Row = replace(
+        system_one, api=OPENAI_DECISIONS, read=partial(decisions.read_openai, shim)
+    )
+    if not shim.file.has("openai_request"):
+        openai = Closed(OPENAI_DECISIONS, absent="This release of the shim has no /v1/decisions.")
+    own = rows(system_one, replace(system_one, api=ALPHA), openai)
+    return replace(
+        engine,
+        kind=KIND.name,
+        routes=own | dict(engine.routes) | rows(_NO_OTHER_ROUTE),
+        findings=(*engine.findings, *_findings(site, shim)),
+        limits={
+            "shim_record_tokens": (record_limit(shim), _FROM_HEALTH),
+            "shim_context_tokens": (
+                context_limit(shim),
+                f"{_FROM_HEALTH} and --shim-context-slack",
+            ),
+        },
+    )
+
+
+def unidentified(site: Site, engine_origin: str | None) -> Server:
+    return stand_in(engine_origin, _uncounted(site) | rows(*HELPERS, _NO_OTHER_ROUTE))
+
+
+def _uncounted(site: Site) -> dict[str, Row]:
+    """The rows of a shim that cannot be counted for yet. They say only where a request would go."""
+
+    def fail(*given: object) -> NoReturn:
+        raise not_ready("the shim has not been tested")
+
+    untested = Identity(KIND.name, site.settings.upstream, None)
+    return rows(
+        *(
+            Endpoint[Decision](api, untested, parse_json, fail, fail, Cuts.UNASKED)
+            for api in KIND.apis
+        )
+    )
+
+
+async def _signs(look: Look) -> ShimHealth | str | None:
+    """What the shim says of itself, or why that is of no use."""
+    settings = look.site.settings
+    advice = "start the shim, or check --upstream" if settings.shim else None
+    answer = await look.at(settings.upstream).get("/health", advice)
+    try:
+        return ShimHealth.read(answer.body) if "shim" in answer.body else None
+    except Refusal as refusal:
+        return refusal.message
+
+
+async def _without_its_file(look: Look, identity: Identity) -> Unwell:
+    settings = look.site.settings
+    reason = f"{settings.upstream} is a decision shim; pass --shim with its Python file"
+    return Unwell(unidentified(look.site, settings.vllm), reason)
+
+
+async def _vllm_of(look: Look) -> str | None:
+    """A shim that is unwell still says where its vLLM is, whose fault may be the cause."""
+    health = await _signs(look)
+    return locate_vllm(look.site.settings, health) if isinstance(health, ShimHealth) else None
+
+
+async def _running(look: Look, file: ShimFile) -> Shim:
+    answer = await look.get("/health")
+    if "shim" not in answer.body:
+        raise not_ready(
+            f"{look.origin}/health answered {answer.status} and not as a shim does; "
+            "point --upstream at the shim, or leave out --shim"
+        )
+    if answer.status != 200:
+        why = "it is warming up" if answer.body.get("warming") else answer.body.get("error")
+        raise not_ready(f"the shim's /health answered {answer.status}: {str(why)[:300]}")
+    check_same_shim(file, health := ShimHealth.read(answer.body))
+    return Shim(file, health, look.site.settings.shim_context_slack)
+
+
+async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
+    """A shim can restart with another system prompt between two polls, and report the same."""
+    assert engine.identity and isinstance(engine.counter, PromptCounter)
+    known: Identity | None = engine.identity.facts.get("shim")
+    is_new = known is None or known.signs != shim.health
+    if look.site.may_run and (is_new or look.in_doubt):
+        strict = look.site.settings.on_count_mismatch == "withhold"
+        await probe_billing(look.site.client, look.origin, shim, engine.counter, strict)
+    if known is None or is_new:
+        engine.identity.facts.put("shim", known := Identity(KIND.name, look.origin, shim.health))
+    return known
+
+
+def _findings(site: Site, shim: Shim) -> Iterator[Finding]:
+    strict, health = site.settings.on_count_mismatch == "withhold", shim.health
+    how = "billed a test decision as counted" if strict else "answered a test decision"
+    yield Finding("ok", "shim", f"{site.settings.upstream} {how}")
+    configured, running = shim.file.contract.max_state_tokens, health.max_state_tokens
+    # The latest shim's state_cap says that a variable, not a config, moved it.
+    if configured != running and health.state_cap is None:
+        yield Finding(
+            "FAIL",
+            "config",
+            f"{shim.file.config_path} has max_state_tokens {configured} where the running "
+            f"shim has {running}; point --shim-config at the config it runs with",
+        )
+
+
+KIND = Kind(
+    "shim",
+    "the decision shim",
+    apis=(SYSTEM_ONE, ALPHA, OPENAI_DECISIONS),
+    # Any other spelling of these would reach vLLM, which has such routes too.
+    closed=(SYSTEM_ONE.name, ALPHA.name, OPENAI_DECISIONS.name),
+    signs=_signs,
+    table=_without_its_file,
+)

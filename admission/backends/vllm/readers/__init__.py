@@ -1,0 +1,1 @@
+"""How vLLM reads the body of each of its APIs."""

@@ -1,0 +1,84 @@
+"""/v1/chat/completions and its batch form."""
+
+from dataclasses import replace
+from typing import Any
+
+from admission.backends.vllm.readers.fields import truncation
+from admission.core.errors import dropped, invalid, uncountable
+from admission.core.inputs import check_prompt_count
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.tokenizer.prompts import Chat
+from admission.wire.apis import CHAT
+from admission.wire.conversations import chat_output, check_legacy_fields, check_unread
+from admission.wire.reading import objects
+
+# All that shapes the prompt. Nothing else is sent: /tokenize would act on a `prompt`, say.
+TEMPLATE_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+)
+_ASSISTANTS_FIELDS = ("tool_calls", "reasoning", "reasoning_content")
+_RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
+
+
+def read(body: JsonObject) -> Job[Chat]:
+    return _job(body, [chat_prompt(body.get("messages"), body)])
+
+
+def read_batch(body: JsonObject) -> Job[Chat]:
+    conversations = body.get("messages")
+    if not (isinstance(conversations, list) and conversations):
+        raise invalid("`messages` must be a list of one or more conversations.", "messages")
+    check_prompt_count(len(conversations), "messages")
+    if body.get("tools"):
+        what = "the batch route shows the model no tools"
+        raise dropped("tools", what, "Send each conversation to /v1/chat/completions.")
+    options = {**body, "tools": None}
+    return _job(body, [chat_prompt(messages, options) for messages in conversations])
+
+
+def chat_prompt(messages: Any, options: JsonObject) -> Chat:
+    """The /tokenize request that renders as the chat route does."""
+    request = {
+        name: value
+        for name, value in options.items()
+        if name in _RENDERED_FIELDS and value is not None
+    }
+    check_legacy_fields(options, objects(messages, "messages"))
+    turns = enumerate(messages)
+    request["messages"] = [_message(message, index) for index, message in turns]
+    if request.get("tools") == []:
+        del request["tools"]  # Chat reads it as None, and templates can tell the two apart.
+    if not isinstance(request.get("chat_template_kwargs", {}), dict):
+        raise invalid("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
+    return Chat(request)
+
+
+def _message(message: JsonObject, index: int) -> JsonObject:
+    if message.get("role") != "assistant":
+        check_unread(message, index, _ASSISTANTS_FIELDS)
+    content = message.get("content")
+    for part in (*(content if isinstance(content, list) else ()), message.get("reasoning")):
+        if isinstance(part, dict) and part.get("type") == "prompt_embeds":
+            raise uncountable("prompt_embeds", "/tokenize does not read embeddings")
+    if "reasoning_content" not in message:
+        return message
+    # The chat route renames this field, and /tokenize does not.
+    renamed = dict(message)
+    reasoning = renamed.pop("reasoning_content")
+    if reasoning is not None and renamed.get("reasoning") is None:
+        renamed["reasoning"] = reasoning
+    return renamed
+
+
+def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
+    return Job(prompts, "messages", chat_output(body), truncation(body, prompts), body.get("model"))
+
+
+BATCH_API = replace(CHAT, name="/v1/chat/completions/batch", sample=None)

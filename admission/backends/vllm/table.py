@@ -1,0 +1,137 @@
+"""vLLM, known by a /tokenize that counts as vLLM's does."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from admission.backends.calls import TooLongToCount
+from admission.backends.probe import Kind, Look
+from admission.backends.templates import template_findings
+from admission.backends.vllm.counter import PromptCounter
+from admission.backends.vllm.endpoints import POOLING_APIS, Maker, endpoints
+from admission.backends.vllm.readers import chat, cohere, invocations, scoring
+from admission.backends.vllm.releases import Release
+from admission.backends.vllm.remote import RemoteTokenizer
+from admission.backends.vllm.retrieval import Retrieval
+from admission.backends.vllm.tokenizing import Tokenizing
+from admission.core.errors import Code, Refusal
+from admission.core.facts import Facts
+from admission.core.job import Caller
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import Window
+from admission.core.server import Cuts, Finding, Identity, Pass, Server, rows
+from admission.tokenizer.probes import TEXTS
+from admission.tokenizer.prompts import Chat, Text
+from admission.wire import apis
+
+
+@dataclass(frozen=True)
+class _Tested:
+    remote: RemoteTokenizer
+    counter: PromptCounter
+    release: Release
+    findings: tuple[Finding, ...]
+    # The length that /tokenize gave then.
+    length: int | None
+    pooling: Facts = field(default_factory=Facts)
+
+
+async def _signs(look: Look) -> object:
+    """LoRA adapters come and go, and change neither the tokenizer nor the length."""
+    if (health := await look.get("/health")).status != 200:
+        return None
+    cards = (card for card in await look.model_cards() if not card.get("parent"))
+    keys = ("id", "root", "max_model_len", "owned_by")
+    return list(health.body), [[card.get(key) for key in keys] for card in cards]
+
+
+async def _table(look: Look, identity: Identity) -> Server | None:
+    tested = await identity.facts.learn("tested", partial(_test, look))
+    if not tested or (look.in_doubt and not await tested.remote.check()):
+        return None
+    cards, models, remote = await look.model_cards(), await look.model_lengths(), tested.remote
+    model_len = look.least_length(*models.values(), tested.length)
+
+    def window(model: str | None) -> Window:
+        length = models.get(model or "") or model_len
+        if (latest := remote.model_lens.get(model or "", length)) != tested.length:
+            length = min(length, latest)
+        return Window(length, cuts_for_output=tested.release.cuts_for_output)
+
+    engine = Tokenizing(tested.counter, window, _other_weights(cards))
+    counted = endpoints(
+        Maker(look.site, identity, Cuts.ON_A_SWITCH),
+        engine,
+        Retrieval(remote.calls, engine, tested.pooling),
+        tested.release,
+        " ".join(str(card.get("root")) for card in cards if not card.get("parent")),
+    )
+    return Server(
+        kind=KIND.name,
+        title=KIND.title,
+        identity=identity,
+        origin=look.origin,
+        models=models,
+        model_len=model_len,
+        routes=rows(*counted, *apis.HELPERS, apis.unguarded(*KIND.closed), Pass(apis.OTHER)),
+        judges_host=False,
+        ping=("/tokenize", b'{"prompt": "ready"}'),
+        findings=tested.findings,
+        counter=tested.counter,
+    )
+
+
+async def _test(look: Look) -> _Tested | None:
+    async def count_chat(chat: JsonObject) -> int:
+        return len(await remote.ids(Chat(chat), Caller()))
+
+    site = look.site
+    remote = RemoteTokenizer(site.client, look.origin)
+    if not await _counts_as_vllm(remote):
+        return None
+    remote.reads_effort = await remote.ask_if_it_reads_effort()
+    counter = PromptCounter(remote, site.tokenizer)
+    await counter.compare_with_server(next(iter(await look.model_lengths()), None))
+    release = Release.read((await look.get("/version")).body.get("version"))
+    findings = (*release.findings(), *await template_findings(count_chat))
+    return _Tested(remote, counter, release, findings, remote.model_lens.get(""))
+
+
+async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:
+    """A 200 is no proof: other servers answer the same body with no tokens, or with any."""
+    try:
+        short = await remote.check()
+        longer = await remote.ids(Text(f"ready {TEXTS[0]}", add_special_tokens=False), Caller())
+    except TooLongToCount:
+        return True
+    except Refusal as refusal:
+        if refusal.code is Code.NOT_READY or refusal.blames_client:
+            return False
+        raise
+    return 0 < len(short) < len(longer) and bool(remote.model_lens.get(""))
+
+
+def _other_weights(cards: list[JsonObject]) -> frozenset[str]:
+    roots = {str(card.get("id")): card.get("root") for card in cards}
+    first = next(iter(roots.values()), None)
+    return frozenset(
+        str(card.get("id"))
+        for card in cards
+        if roots.get(str(card.get("parent")), card.get("root")) != first
+    )
+
+
+KIND = Kind(
+    "vllm",
+    "vLLM",
+    apis=(
+        *(apis.CHAT, chat.BATCH_API, apis.COMPLETIONS, apis.RESPONSES, apis.MESSAGES),
+        *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, invocations.API),
+        *(helper.api for helper in apis.HELPERS),
+    ),
+    closed=(
+        *("/generative_scoring", "/v2/chat", "/inference/v1/generate"),
+        *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/realtime"),
+    ),
+    signs=_signs,
+    table=_table,
+)

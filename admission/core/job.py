@@ -1,0 +1,66 @@
+"""What a request asks to run, and on whose behalf it is counted."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar, cast
+
+from admission.core.count import Slack
+from admission.core.inputs import Truncation
+from admission.core.limits import UNLIMITED
+from admission.core.output import OutputAsk
+
+Prompt_co = TypeVar("Prompt_co", covariant=True)
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True, slots=True)
+class Job(Generic[Prompt_co]):
+    """What one request asks to run. Its prompts are in whatever form its endpoint counts."""
+
+    prompts: Sequence[Prompt_co]
+    # The client's field that holds them.
+    param: str
+    # None where the client has no say in the output's length.
+    output: OutputAsk | None = None
+    truncation: Truncation | None = None
+    # The `model` field, as it was given.
+    model: Any = None
+    # Set where the server will render more or less than the prompts show.
+    slack: Slack | None = None
+    # A switch lets the server cut a part of a prompt, which the count then looks into.
+    trims_parts: bool = False
+    # Each prompt is followed by a token of output, though the request has no limit to set.
+    answers: bool = False
+    # The field to blame if the prompts together pass the total cap, where that cap applies.
+    total_param: str | None = None
+    # The client's name for each field that it did not send itself, for the server's errors.
+    renamed: Mapping[str, str] | None = None
+
+    def of(self, prompts: Sequence[Other]) -> "Job[Other]":
+        """The same job, with its prompts in another form."""
+        return replace(cast("Job[Other]", self), prompts=prompts)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """On whose behalf a count is made, and how far it need go. By default, the proxy's own."""
+
+    model: str | None = None
+    # What the server is shown when it is asked for a count.
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # The server's key is the client's to send, so a 401 is the client's to see.
+    brings_key: bool = False
+    # The prompts are a client's, so a 4xx is its mistake and no habit of the server's.
+    is_client: bool = False
+    # The bytes of the request.
+    size: int = 0
+    # A prompt far beyond this many tokens gets a lower bound in place of its count.
+    reach: int = UNLIMITED
+    # The same for all the prompts of a request together.
+    total_reach: int = UNLIMITED
+    # A prompt that does not fit must be given its true size, though that costs more.
+    true_size: bool = False
+    may_count_locally: bool = True
+    # It is closed when the request has ended, reply and all.
+    lifetime: ExitStack = field(default_factory=ExitStack)

@@ -1,0 +1,52 @@
+"""The limits in force on a request."""
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# vLLM's own bound on the prompts of one request that generates.
+MAX_PROMPTS = 1024
+# The bound on the texts of one request that embeds, classifies or scores.
+MAX_INPUTS = 16384
+# Stands for a limit that is not set.
+UNLIMITED = sys.maxsize
+
+
+class Shape(NamedTuple):
+    prompt_length: int
+    new_tokens: int
+
+
+class Window(NamedTuple):
+    """What the server will allow one particular request."""
+
+    model_len: int
+    # A lower limit on the prompt alone, and its name.
+    input_len: tuple[int, str] | None = None
+    # The server's own output limit for a request that gives none.
+    default_output: int | None = None
+    # Asked to cut a prompt to fit, the server leaves room for the whole output limit.
+    cuts_for_output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cap: int
+    total_cap: int
+    model_len: int
+    shapes: tuple[Shape, ...] = ()
+    block_size: int | None = None
+    pooling_len: int | None = None
+    default_max_tokens: int | None = None
+    clamp: bool = False
+    # How a refusal names the cap.
+    cap_name: str = "the cap, which --cap sets"
+    # These two are the Window's.
+    input_len: tuple[int, str] | None = None
+    cuts_for_output: bool = False
+    # Output that passes the model's length pushes the prompt out, so it must be limited.
+    slides: bool = False
+
+    @property
+    def sets_output(self) -> bool:
+        return bool(self.slides or self.shapes or self.block_size or self.default_max_tokens)

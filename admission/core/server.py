@@ -1,0 +1,195 @@
+"""A running server as a value: a frozen table that says what is done with each path."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from admission.core.count import Count
+from admission.core.errors import Refusal
+from admission.core.facts import Facts
+from admission.core.job import Caller, Job
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import Limits, Window
+
+Prompt = TypeVar("Prompt")
+
+
+@dataclass(frozen=True, eq=False)
+class Api:
+    """One wire format: its paths, where its text and its bill are, and the shape of its errors."""
+
+    # Its usual path. It is one of a fixed few, so that it can label a metric.
+    name: str
+    # Makes an error's body, from the refusal, its HTTP status and the count.
+    envelope: Callable[[Refusal, int, Count], JsonObject]
+    # Each matches the end of a path, or with a final *, its start. Without any, the name does.
+    patterns: tuple[str, ...] = ()
+    # The fields of a body that the model reads.
+    content: tuple[str, ...] = ()
+    # An answer has one of these keys, or a bill.
+    answer: tuple[str, ...] = ("choices",)
+    # The key in a reply under which the prompt's tokens are billed.
+    bill: str = "usage"
+    # Adds the counts to a reply that was held back to be checked.
+    annotate: Callable[[bytes, Count], bytes] | None = None
+    invalid_status: int = 400
+    # Further headers that must repeat the request's id.
+    id_headers: tuple[str, ...] = ()
+    # Its clients work out how much history to drop from the size in a refusal.
+    needs_true_size: bool = False
+    runs_prompts: bool = True
+    # Its bodies are files of any size, which are passed on as they arrive.
+    uploads: bool = False
+    # A sentence on what the proxy needs in order to count it, for where it is closed.
+    needs: str = ""
+    # The smallest request that runs, for `doctor`.
+    sample: JsonObject | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.patterns or (self.name,)
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """One server, from when it was found until it is lost or changes. It equals only itself."""
+
+    kind: str
+    origin: str
+    # What it said of itself when it was found. Other signs are another server's.
+    signs: object
+    facts: Facts = field(default_factory=Facts)
+
+
+class Cuts(Flag):
+    """How an endpoint loses input."""
+
+    NEVER = 0
+    # When a field of the request allows it.
+    ON_A_SWITCH = auto()
+    UNASKED = auto()
+    # Output that passes the model's length pushes the prompt out.
+    BY_SLIDING = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """A finished count, and what the server will allow the request."""
+
+    count: Count
+    window: Window
+    # Raises if the server would cut the request by a rule of its own, apart from its window.
+    check: Callable[[Limits], Awaitable[None]] | None = None
+    # Names the prompt at an index, where the job's field and that index would not.
+    label: Callable[[int], str] | None = None
+
+
+class Tally(NamedTuple):
+    """A count in the making. It keeps only what the calls that finish it will need."""
+
+    # The bytes that it holds.
+    weight: int
+    finish: Callable[[], Awaitable[Measure]]
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint(Generic[Prompt]):
+    """One API on one server. Its functions may run on a worker thread, and raise a Lesson."""
+
+    api: Api
+    identity: Identity
+    # Takes the body and its Content-Type.
+    parse: Callable[[bytes, str], JsonObject]
+    read: Callable[[JsonObject], Job[Prompt]]
+    count: Callable[[Job[Prompt], Caller], Tally]
+    cuts: Cuts
+    # Raises if a reply shows a cut by anything but a short bill.
+    vet: Callable[[Count, bytes], None] | None = None
+
+    def may_cut(self, job: Job[Prompt]) -> bool:
+        switched = job.truncation is not None or job.trims_parts
+        return Cuts.UNASKED in self.cuts or (switched and Cuts.ON_A_SWITCH in self.cuts)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A route that is forwarded with no count."""
+
+    api: Api
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A route that is refused, unless --pass opens it."""
+
+    api: Api
+    # Set where the server lacks the route and must never be sent it. It is the message.
+    absent: str = ""
+
+
+Row = Endpoint[Any] | Pass | Closed
+
+
+def rows(*listed: Row) -> dict[str, Row]:
+    """By path. A later row replaces an earlier one."""
+    return {path: row for row in listed for path in row.api.paths}
+
+
+class Finding(NamedTuple):
+    """A line of `doctor`'s. One that is not "ok" is also logged when the server is found."""
+
+    level: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+class Counter(Protocol):
+    """What the rest of the proxy knows of a counter that can use a tokenizer in this process."""
+
+    # Why that tokenizer is out of use, once it is, and whether that must outlast an outage.
+    disagreement: str | None
+    disproved: bool
+
+    def give_up_local(self, why: str) -> None: ...
+    def describe(self) -> JsonObject: ...
+    def finding(self) -> Finding: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """One running server, as it was last probed. What its table does not state is closed."""
+
+    # Its name in /admission/limits, which is None while it is not identified.
+    kind: str | None
+    # The name, in a sentence, of the server that runs the model.
+    title: str
+    # Both are of the server that runs the model, and None while that is not known.
+    identity: Identity | None
+    origin: str | None
+    # Each model's length. None where the server does not say, or where it depends on the request.
+    models: Mapping[str, int | None]
+    # The length for a model that is not listed.
+    model_len: int | None
+    routes: Mapping[str, Row] = field(compare=False)
+    # It judges the `Host` header, which must then reach it as the client sent it.
+    judges_host: bool
+    # The cheapest call that shows it to be at work: a path, and a body if it is a POST.
+    ping: tuple[str, bytes | None] = ("/v1/models", None)
+    findings: tuple[Finding, ...] = ()
+    # Further entries for /admission/limits, each with its source.
+    limits: Mapping[str, tuple[int | None, str]] = field(default_factory=dict)
+    counter: Counter | None = None
+
+    @property
+    def endpoints(self) -> dict[str, Endpoint[Any]]:
+        return {path: row for path, row in self.routes.items() if isinstance(row, Endpoint)}
+
+    @property
+    def longest_model_len(self) -> int:
+        return max(filter(None, (self.model_len, *self.models.values())), default=0)
+
+    @property
+    def first_model(self) -> JsonObject:
+        """The `model` field for a request of the proxy's own."""
+        return {"model": next(iter(self.models))} if self.models else {}

@@ -1,1 +1,0 @@
-"""From prompts to token counts, through vLLM or in-process."""

@@ -1,0 +1,1 @@
+"""From the files of a data set to rows, and from rows to requests."""

@@ -1,0 +1,107 @@
+"""Tell which API a request's body is for, and restate the formats that no server takes."""
+
+from typing import Any
+
+from admission.backends.vllm.readers.scoring import RERANK_SHAPE, SCORE_SHAPES
+from admission.core.errors import invalid
+from admission.core.jsonbody import JsonObject
+from admission.wire.reading import in_the_form_of
+
+CHAT = "/v1/chat/completions"
+_ANTHROPIC_FIELDS = {"system", "stop_sequences", "output_config", "anthropic_version"}
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "image", "document")
+_RESPONSES_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "tools",
+    "reasoning",
+    "truncation",
+    "store",
+}
+_EMBEDDINGS_FIELDS = {"encoding_format", "dimensions"}
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    "observation": "tool",
+}
+
+
+def path_of(body: JsonObject) -> str:
+    if "questions" in body or ("state" in body and not body.keys() & {"messages", "prompt"}):
+        return "/v1/decisions" if "input" in body else "/v1/systemone"
+    if "messages" in body:
+        return _messages_path(body)
+    for shape, path in (
+        (("prompt",), "/v1/completions"),
+        (RERANK_SHAPE, "/rerank"),
+        *((shape, "/score") for shape in SCORE_SHAPES),
+        (("texts",), "/v2/embed"),
+    ):
+        if body.keys() >= set(shape):
+            return path
+    if "input" not in body:
+        raise invalid(
+            f"The row has no `messages`, `prompt`, `input` or `state`, only {field_names(body)}. "
+            'Say how to make a prompt of it, as in --template "Read: {context}".'
+        )
+    given = body["input"]
+    if body.keys() & _RESPONSES_FIELDS or _objects(given):
+        return "/v1/responses"
+    if body.keys() & _EMBEDDINGS_FIELDS or isinstance(given, list):
+        return "/v1/embeddings"
+    raise invalid("A bare `input` suits /v1/responses and /v1/embeddings; choose with --route.")
+
+
+def field_names(row: JsonObject) -> str:
+    return ", ".join(f"`{name[:60]}`" for name in list(row)[:20]) or "no field"
+
+
+def restated(body: JsonObject) -> JsonObject:
+    """A ShareGPT conversation or a Gemini request as a chat, and anything else as it is."""
+    if "messages" in body:
+        return body
+    if field := next(
+        (name for name in ("conversations", "conversation") if _objects(body.get(name))), ""
+    ):
+        rest = dict(body)
+        with in_the_form_of("ShareGPT", field):
+            system = [{"from": "system", "value": rest.pop("system")}] if rest.get("system") else []
+            turns = [*system, *rest.pop(field)]
+            return rest | {"messages": [_turn(turn) for turn in turns]}
+    if _objects(body.get("contents")):
+        rest = dict(body)
+        with in_the_form_of("Gemini", "contents"):
+            told = rest.pop("systemInstruction", None) or rest.pop("system_instruction", None)
+            turns = [*([{**told, "role": "system"}] if told else ()), *rest.pop("contents")]
+            return rest | {"messages": [_gemini_turn(turn) for turn in turns]}
+    return body
+
+
+def _turn(turn: JsonObject) -> JsonObject:
+    role = turn["from"] if "from" in turn else turn["role"]
+    return {"role": _ROLES.get(role, role), "content": turn.get("value", turn.get("content"))}
+
+
+def _gemini_turn(turn: JsonObject) -> JsonObject:
+    parts = turn["parts"] if isinstance(turn["parts"], list) else [turn["parts"]]
+    if any("text" not in part for part in parts):
+        raise invalid("Only the text parts of a Gemini request can be counted.", "contents")
+    said = [{"type": "text", "text": part["text"]} for part in parts]
+    return _turn({"role": turn.get("role", "user"), "content": said})
+
+
+def _messages_path(body: JsonObject) -> str:
+    messages = body["messages"]
+    if isinstance(messages, list) and messages and isinstance(messages[0], list):
+        return f"{CHAT}/batch"
+    blocks = [block for message in _objects(messages) for block in _objects(message.get("content"))]
+    anthropic = (
+        body.keys() & _ANTHROPIC_FIELDS
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+    return "/v1/messages" if anthropic else CHAT
+
+
+def _objects(value: Any) -> list[JsonObject]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,1 +1,0 @@
-"""How each API spells a request, a bill and an error."""

@@ -1,0 +1,1 @@
+"""Counting tokens in this process."""

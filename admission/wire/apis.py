@@ -1,0 +1,56 @@
+"""The APIs that more than one kind of server has."""
+
+from functools import cache
+
+from admission.core.server import Api, Closed, Pass
+from admission.wire import envelopes
+
+CHAT = Api(
+    "/v1/chat/completions",
+    envelopes.openai,
+    content=("messages", "tools", "documents"),
+    sample={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+)
+COMPLETIONS = Api(
+    "/v1/completions",
+    envelopes.openai,
+    content=("prompt", "suffix"),
+    sample={"prompt": "Hi", "max_tokens": 1},
+)
+RESPONSES = Api(
+    "/v1/responses",
+    envelopes.openai,
+    content=("instructions", "input", "tools"),
+    answer=("output",),
+)
+MESSAGES = Api(
+    "/v1/messages",
+    envelopes.anthropic,
+    content=("system", "messages", "tools"),
+    answer=("content",),
+    needs_true_size=True,
+)
+EMBEDDINGS = Api(
+    "/v1/embeddings",
+    envelopes.openai,
+    content=("input", "messages"),
+    answer=("data",),
+    sample={"input": "Hi"},
+)
+# Stands for every path that no other row has.
+OTHER = Api("other", envelopes.openai, patterns=("*",))
+
+
+def helper(name: str, *patterns: str) -> Pass:
+    """A route that runs no prompt."""
+    return Pass(Api(name, envelopes.openai, patterns, runs_prompts=False))
+
+
+@cache
+def unguarded(*patterns: str) -> Closed:
+    """Routes that run a prompt which cannot be counted."""
+    return Closed(Api("unguarded", envelopes.openai, patterns))
+
+
+COUNT_TOKENS = Pass(Api("/v1/messages/count_tokens", envelopes.anthropic, runs_prompts=False))
+HELPERS = (helper("/tokenize"), helper("/detokenize"), COUNT_TOKENS)

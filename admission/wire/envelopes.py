@@ -1,0 +1,40 @@
+"""An error in the shape of each API, so that its clients show the message."""
+
+from admission.core.count import Count
+from admission.core.errors import Code, Refusal
+from admission.core.jsonbody import JsonObject
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def openai(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    error = {
+        "message": refusal.message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": refusal.param,
+        "code": refusal.code,
+    }
+    return refusal.server_body or {"error": error}
+
+
+def anthropic(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    message = refusal.message
+    if refusal.code is Code.CONTEXT_LENGTH_EXCEEDED and count and refusal.limit and refusal.over:
+        # Anthropic's clients drop as much history as the difference between these two numbers.
+        size = count.longest
+        most = refusal.limit if size > refusal.limit else size - refusal.over
+        message = f"prompt is too long: {size} tokens > {most} maximum. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def plain(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    return {"error": refusal.message}
