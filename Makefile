@@ -34,7 +34,8 @@ test-kserve: .venv/dev .venv-kserve/ready
 GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.cpp-5649
 test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
 	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'
-	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py \
+		tests/real/test_recordings.py
 
 # Needs systemd-analyze and promtool on PATH.
 test-deploy: .venv/dev .venv-tools/ready

@@ -154,7 +154,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             add(flag_of(name), dest=name, action="store_true", help=text)
             continue
         if field.default not in (None, ()):
-            text += f" The default is {field.default}."
+            text += f" (default: {field.default})"
         action = "append" if field.default == () else "store"
         add(flag_of(name), dest=name, action=action, metavar=field.title, help=text)
 

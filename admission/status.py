@@ -41,21 +41,18 @@ def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
 
 
 def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]]:
+    def given(name: str) -> tuple[object, str]:
+        return getattr(settings, name), settings.source_of(name)
+
     settings, hardware, server = gate.rules.settings, gate.rules.hardware, gate.watch.state.server
     model_len = _lower(server.model_len, settings.max_model_len)
     given_len = model_len == settings.max_model_len
     cap = clients_cap or settings.cap
     return {
-        "cap": (cap, CLIENTS_CAP if clients_cap else settings.source_of("cap")),
-        **{name: (getattr(settings, name), settings.source_of(name)) for name in _SHOWN_SETTINGS},
-        "total_cap": (
-            settings.total_cap or cap,
-            settings.source_of("total_cap") if settings.total_cap else "the cap",
-        ),
-        "max_model_len": (
-            model_len,
-            settings.source_of("max_model_len") if given_len else server.title,
-        ),
+        "cap": (cap, CLIENTS_CAP) if clients_cap else given("cap"),
+        **{name: given(name) for name in _SHOWN_SETTINGS},
+        "total_cap": given("total_cap") if settings.total_cap else (cap, "the cap"),
+        "max_model_len": given("max_model_len") if given_len else (model_len, server.title),
         "warmup_shapes": ([shape._asdict() for shape in hardware.shapes] or None, hardware.source),
         "block_size": (hardware.block_size, hardware.source),
         "pooling_prompt_len": (hardware.pooling_len, hardware.pooling_source),

@@ -175,7 +175,9 @@ def main() -> int:
     with ExitStack() as stack:
         config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "serve_config.json"
         _write_config(config, _SHIM_LIMITS[0])
-        vllm = stack.enter_context(python("-m", "admission.testing.simulator", "{port}"))
+        vllm = stack.enter_context(
+            python("-m", "tests.standins", "vllm-tokenizer", 40960, "{port}")
+        )
         shim = stack.enter_context(
             python(SHIM, "--config", config, "--vllm", vllm.url, "--port", "{port}")
         )

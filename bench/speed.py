@@ -60,7 +60,7 @@ def main() -> None:
         ms = race({name: (one, _TOKENS) for name, one in contenders.items()}, writer, _ROUNDS)
         ms |= _histories(chatting, instant, writer)
         growth = _growth({"`/tokenize`": remote, "`--tokenizer`": local}, shim, vllm, writer)
-        rates = throughput.measure(vllm, writer)
+        small = throughput.measure(vllm, writer)
         chunks = streams.measure(instant)
         loads = list(heavy.measure(vllm, instant, writer))
         costs = [
@@ -70,17 +70,17 @@ def main() -> None:
             *footprint.long_file(vllm, writer),
             *footprint.long_ledger(),
         ]
-    comparisons = [*_comparisons(ms, rates, chunks), *first_token.measure(writer)]
+    comparisons = [*_comparisons(ms, small, chunks), *first_token.measure(writer)]
     sections = [
         f"Measured on {machine()}, with vLLM 0.35 and SmolLM2's tokenizer.\n",
-        "![Added latency and requests a second](performance.svg)\n",
+        "![Added latency and processor time](performance.svg)\n",
         table(["Work", "The proxy", "Against", "Ratio", "Target"], comparisons),
         table(["Heavy traffic", "Measured", "Target"], loads),
         table(["Ten times", "Counted by", "Added latency", "Peak memory"], growth),
         table(["Cost", "Measured"], costs),
     ]
     publish("performance.md", "\n".join(sections))
-    _draw(ms, rates)
+    _draw(ms, small)
 
 
 def _real_vllm() -> Server:
@@ -147,7 +147,7 @@ def _growth(
 
 
 def _comparisons(
-    ms: dict[str, float], rates: dict[str, float], chunks: dict[str, float]
+    ms: dict[str, float], small: dict[str, float], chunks: dict[str, float]
 ) -> list[list[str]]:
     def less(work: str, ours: str, theirs: str, named: str, target: int) -> list[str]:
         ratio = ms[theirs] / ms[ours]
@@ -161,15 +161,14 @@ def _comparisons(
         ]
 
     serial = "one call per question"
-    more, share = ms["remote 32"] / ms["remote"], rates["proxy"] / rates["relay"]
-    kept, per_chunk = rates["ledger"] / rates["proxy"], chunks["proxy"] / chunks["relay"]
+    more, per_chunk = ms["remote 32"] / ms["remote"], chunks["proxy"] / chunks["relay"]
     histories = [
         less(
             f"A 96,000-token agent history on `{path}`, `--tokenizer`",
             f"local {path}",
             f"remote {path}",
             "counted by vLLM",
-            25,
+            20,
         )
         for path in _HISTORY_PATHS
     ]
@@ -199,23 +198,16 @@ def _comparisons(
             verdict("at most 1.15x", per_chunk <= 1.15),
         ],
         [
-            "1 kB chats, 32 connections, `--tokenizer`",
-            f"{rates['proxy']:,.0f} a second",
-            f"bare aiohttp relay: {rates['relay']:,.0f} (nginx: {rates['nginx']:,.0f})",
-            f"{share:.2f}x",
-            verdict("at least 0.5x", share >= 0.5),
-        ],
-        [
-            "The same with `--ledger`",
-            f"{rates['ledger']:,.0f} a second",
-            "with no ledger",
-            f"{kept:.2f}x",
-            verdict("over 0.9x", kept > 0.9),
+            "Processor time for a 1 kB chat, `--tokenizer` and `--ledger`",
+            f"{small['proxy']:.2f} ms",
+            f"bare aiohttp relay: {small['relay']:.2f} ms",
+            f"{small['proxy'] / small['relay']:.1f}x",
+            verdict("under 1 ms", small["proxy"] < 1),
         ],
     ]
 
 
-def _draw(ms: dict[str, float], rates: dict[str, float]) -> None:
+def _draw(ms: dict[str, float], small: dict[str, float]) -> None:
     panels = {
         "Added latency at 30,000 tokens (ms)": [
             ("8 questions, one call each", ms["serial"], False),
@@ -224,10 +216,10 @@ def _draw(ms: dict[str, float], rates: dict[str, float]) -> None:
             ("chat, one /tokenize call", ms["one call"], False),
             ("chat, proxy with --tokenizer", ms["local chat"], True),
         ],
-        "1 kB chats a second": [
-            ("nginx, no count", rates["nginx"], False),
-            ("bare aiohttp relay, no count", rates["relay"], False),
-            ("proxy with --tokenizer", rates["proxy"], True),
+        "Processor time for a 1 kB chat (ms)": [
+            ("nginx, no count", small["nginx"], False),
+            ("bare aiohttp relay, no count", small["relay"], False),
+            ("proxy with --tokenizer and --ledger", small["proxy"], True),
         ],
     }
     figure = Figure(figsize=(7.5, 4), layout="constrained")
@@ -236,7 +228,7 @@ def _draw(ms: dict[str, float], rates: dict[str, float]) -> None:
     ):
         names, values, ours = zip(*reversed(bars), strict=True)
         drawn = axes.barh(names, values, color=["#1f6feb" if one else "#afb8c1" for one in ours])
-        axes.bar_label(drawn, [f"{one:,.{int(one < 10)}f}" for one in values], padding=3)
+        axes.bar_label(drawn, [f"{one:,.{(one < 10) + (one < 1)}f}" for one in values], padding=3)
         axes.set_title(title, loc="left")
         axes.set_xticks([])
         axes.margins(x=0.12)

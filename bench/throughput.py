@@ -1,4 +1,4 @@
-"""Requests a second under wrk: the proxy, a bare aiohttp relay, and nginx."""
+"""Processor time for each small chat under wrk: the proxy, a bare aiohttp relay, and nginx."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from bench.processes import Server, free_port, proxy, python
 from bench.text import Writer
 
 # Many short turns, so that a drift in the machine's speed befalls all the contenders alike.
-_ROUNDS = 30
+_ROUNDS = 15
 _SECONDS = 1
 # More than the proxy can take in one round, so it never sees one twice.
 _BODIES = 6_000
@@ -57,6 +57,7 @@ end
 
 
 def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, float]:
+    """Median milliseconds."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         answer = f"location = /v1/chat/completions {{ return 200 '{_REPLY}'; }}"
@@ -64,19 +65,18 @@ def measure(vllm: Server, writer: Writer, rounds: int = _ROUNDS) -> dict[str, fl
         contenders = {
             "nginx": _nginx(folder, instant),
             "relay": python("-m", "bench.stubs", "relay", "{port}", instant.url),
-            "proxy": proxy(instant.url, "--tokenizer", MODEL),
-            "ledger": proxy(instant.url, "--tokenizer", MODEL, "--ledger", folder / "ledger"),
+            "proxy": proxy(instant.url, "--tokenizer", MODEL, "--ledger", folder / "ledger"),
         }
         for server in contenders.values():
             stack.enter_context(server)
         _share_out_cores(instant, list(contenders.values()), stack)
-        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        costs: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):
             bodies = (chat(writer.words(200)[:900]) for _ in range(_BODIES))
             (folder / "bodies").write_bytes(b"\n".join(bodies))
             for name, server in contenders.items():
-                rates[name].append(_load(server, folder))
-    return {name: statistics.geometric_mean(found) for name, found in rates.items()}
+                costs[name].append(_load(server, folder))
+    return {name: statistics.median(found) for name, found in costs.items()}
 
 
 def _share_out_cores(behind: Server, contenders: list[Server], stack: ExitStack) -> None:
@@ -102,8 +102,8 @@ def _load(server: Server, folder: Path) -> float:
     (folder / "wrk.lua").write_text(_WRK)
     load = ["wrk", "-t1", "-c32", f"-d{_SECONDS}s", "-s", f"{folder}/wrk.lua"]
     target = [f"{server.url}/v1/chat/completions", "--", f"{folder}/bodies"]
-    said = subprocess.check_output(load + target, text=True)
-    rate = re.search(r"Requests/sec:\s+([\d.]+)", said)
-    if not rate or "Non-2xx" in said or "Socket errors" in said:
+    before, said = server.processor_seconds(), subprocess.check_output(load + target, text=True)
+    requests = re.search(r"(\d+) requests in", said)
+    if not requests or "Non-2xx" in said or "Socket errors" in said:
         raise RuntimeError(f"the load did not run cleanly:\n{said}")
-    return float(rate[1])
+    return (server.processor_seconds() - before) / int(requests[1]) * 1000

@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, settings
 
 from admission import gate, logs
 from admission.backends import watch
+from tests.standins.shim import ShimServer
+from tests.standins.vllm import Vllm
 from tests.support import inprocess
 from tests.support.proxy import Proxy
-from tests.support.servers import ShimServer, Vllm
 
 settings.register_profile(
     "seeded",

@@ -70,8 +70,6 @@ class CountingCalls:
 async def map_bounded(
     work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
 ) -> list[Result]:
-    if len(items) == 1:
-        return [await work(items[0])]
     results: dict[int, Result] = {}
     remaining = enumerate(items)
 

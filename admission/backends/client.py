@@ -56,9 +56,8 @@ class Client:
 
     def configure(self, timeout: float, api_key: SecretStr | None) -> None:
         self.timeout = timeout
-        self.credentials = (
-            {"Authorization": f"Bearer {api_key.get_secret_value()}"} if api_key else {}
-        )
+        key = api_key and api_key.get_secret_value()
+        self.credentials = {"Authorization": f"Bearer {key}"} if key else {}
 
     async def call(
         self,

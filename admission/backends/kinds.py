@@ -65,11 +65,8 @@ class Finder:
     def __init__(self, site: Site) -> None:
         settings = site.settings
         self._shim = load_shim(settings.shim, settings.shim_config) if settings.shim else None
-        self.stand_in = (
-            shim.unidentified(site, settings.vllm)
-            if self._shim
-            else stand_in(site.engine, _HELPERS)
-        )
+        unknown = stand_in(site.engine, _HELPERS)
+        self.stand_in = shim.unidentified(site, settings.vllm) if self._shim else unknown
 
     async def probe(self, look: Look, last: Server, same: Identity | None) -> Event | Absent:
         """With `same`, it looks only for the engine that was there, and gives Absent otherwise."""

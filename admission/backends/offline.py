@@ -13,21 +13,13 @@ from admission.backends.shim.health import ShimHealth
 from admission.backends.shim.loader import ShimFile, load_shim
 from admission.backends.shim.rendering import Shim
 from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.endpoints import Maker, Read, invoking
+from admission.backends.vllm.endpoints import Maker, invoking
 from admission.backends.vllm.formulas import Formula, Method, score_tally
-from admission.backends.vllm.readers import (
-    chat,
-    cohere,
-    completions,
-    messages,
-    pooling,
-    responses,
-    scoring,
-)
+from admission.backends.vllm.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.backends.vllm.readers.scoring import Scoring
 from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.count import LOOSE
-from admission.core.job import Caller, Job
+from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.server import Cuts, Endpoint, Identity, Server, Tally, rows
@@ -46,7 +38,7 @@ def _read_ollama_chat(body: JsonObject) -> Job[Prompt]:
 
 def _read_ollama_generate(body: JsonObject) -> Job[Prompt]:
     if body.get("raw"):
-        return completions.read(body)
+        return chat.read_completion(body)
     turns = [("system", body.get("system")), ("user", body.get("prompt") or " ")]
     return chat.read(
         {"messages": [{"role": role, "content": said} for role, said in turns if said]}
@@ -62,7 +54,7 @@ _READERS: dict[str, Read[Prompt]] = {api.name: read for api, read in READERS.ite
     "/api/generate": _read_ollama_generate,
     "/api/embed": pooling.read,
     "/api/embeddings": lambda body: pooling.read({"input": body.get("prompt")}),
-    "/completion": completions.read,
+    "/completion": chat.read_completion,
 }
 
 
@@ -79,25 +71,15 @@ def without_a_server(site: Site) -> Server:
     settings, identity = site.settings, Identity("offline", site.engine, None)
     length, make = settings.max_model_len or UNLIMITED, Maker(site, identity, Cuts.NEVER)
     engine = Tokenizing(PromptCounter(None, site.tokenizer), windows({}, length))
+    readable = [api for api in reversed(COUNTED_APIS) if api.name in _READERS]
     listed: list[Endpoint[Any]] = [
-        *(
-            make(api, roughly(_READERS[api.name]), engine.count)
-            for api in reversed(COUNTED_APIS)
-            if api.name in _READERS
-        ),
+        *(make(api, roughly(_READERS[api.name]), engine.count) for api in readable),
         make(scoring.RERANK_API, roughly(scoring.read_rerank), count_pairs),
         make(scoring.SCORE_API, roughly(scoring.read_score), count_pairs),
     ]
+    routes = rows(*listed, invoking(make, listed, lambda: True))
     server = Server(
-        kind=identity.kind,
-        title="the server",
-        identity=identity,
-        origin=identity.origin,
-        models={},
-        model_len=length,
-        routes=rows(*listed, invoking(make, listed, lambda: True)),
-        judges_host=False,
-        counter=engine.counter,
+        "offline", "the server", identity, site.engine, {}, routes, length, counter=engine.counter
     )
     if not settings.shim:
         return server
@@ -109,6 +91,7 @@ def without_a_server(site: Site) -> Server:
 def _as_configured(file: ShimFile, model_len: int | None) -> ShimHealth:
     """What the shim would report, if it ran with its config and none of its variables."""
     contract, images = file.contract, file.config.get("image")
+    images = {"max_images": 4, **images} if images and file.has("extract_images") else None
     return ShimHealth.read(
         {
             "model": contract.model,
@@ -116,8 +99,6 @@ def _as_configured(file: ShimFile, model_len: int | None) -> ShimHealth:
             "vllm_max_model_len": model_len,
             "selector": getattr(contract, "selector", None),
             "state_cap": getattr(contract, "state_cap", None),
-            "images": {"max_images": 4, **images}
-            if images and file.has("extract_images")
-            else None,
+            "images": images,
         }
     )

@@ -1,16 +1,17 @@
 """What a kind of server is, and what it uses to find its own."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from admission.backends.client import Answer, Client
 from admission.config.settings import Settings
 from admission.core.errors import Refusal, not_ready
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Identity, Row, Server
+from admission.core.server import Api, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.tokenizer.local import LocalTokenizer
+from admission.wire.apis import unguarded
 
 
 @dataclass
@@ -108,6 +109,12 @@ class Kind:
         except Refusal as refusal:
             return as_event(refusal)
 
+    def server(
+        self, identity: Identity, models: Mapping[str, int | None], *listed: Row, **rest: Any
+    ) -> Server:
+        routes = rows(*listed, *([unguarded(*self.closed)] if self.closed else ()))
+        return Server(self.name, self.title, identity, identity.origin, models, routes, **rest)
+
 
 def as_event(refusal: Refusal) -> Lost | Slow:
     return Slow(refusal.message) if refusal.is_delay else Lost(refusal.message)
@@ -115,13 +122,4 @@ def as_event(refusal: Refusal) -> Lost | Slow:
 
 def stand_in(origin: str | None, routes: dict[str, Row]) -> Server:
     """What stands for a server that has not been identified."""
-    return Server(
-        kind=None,
-        title="the server",
-        identity=None,
-        origin=origin,
-        models={},
-        model_len=None,
-        routes=routes,
-        judges_host=True,  # for all that is known
-    )
+    return Server(None, "the server", None, origin, {}, routes, judges_host=True)

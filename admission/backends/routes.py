@@ -62,21 +62,18 @@ class Router:
 
 
 def _posted(server: Server, raw_path: str) -> Row:
-    """Of the rows that match, the strictest wins."""
-    if isinstance(row := server.routes.get(raw_path), Endpoint):
-        return row
+    """Of the rows that match, the strictest wins, and then the longest."""
     path = normalised(raw_path)
-    found = [
-        row for one, row in server.routes.items() if one != "*" and matches(one, raw_path, path)
-    ]
-    for kind in Endpoint, Closed:
-        if row := next((one for one in found if isinstance(one, kind)), None):
-            return row
+    matching = (one for one in server.routes if one != "*" and matches(one, raw_path, path))
+    found = [server.routes[one] for one in sorted(matching, key=len, reverse=True)]
+    if strict := [row for kind in (Endpoint, Closed) for row in found if isinstance(row, kind)]:
+        return strict[0]
     if foreign := known_api(raw_path) or known_closed(raw_path):
         return Closed(foreign)
     # A route is passed by its start only if it also starts so once its dots are resolved.
-    if row := next((r for r in found if any(matches(p, path, path) for p in r.api.paths)), None):
-        return row
+    for passed in found:
+        if any(matches(one, path, path) for one in passed.api.paths):
+            return passed
     if "/v1/responses/" in path and path.endswith("/cancel"):
         return _STORED_RESPONSE
     return server.routes.get("*", Closed(OTHER))

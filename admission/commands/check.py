@@ -34,7 +34,8 @@ async def check(
         with open_data(name, settings.max_body_bytes) as data:
             await _prepare(gate, reading, offline=offline)
             pending: deque[asyncio.Task[tuple[Record, Verdict]]] = deque()
-            with CheckOutput(gate.rules.caps()[0], data, as_json=as_json) as output:
+            output = CheckOutput(gate.rules.caps()[0], data, as_json=as_json)
+            with output.progress:
                 try:
                     for row in data.rows():
                         pending.append(

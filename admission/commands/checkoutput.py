@@ -3,7 +3,6 @@
 import json
 import sys
 from collections import Counter
-from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -45,7 +44,7 @@ class CheckOutput:
         self._cap = cap
         self._source = source
         self._as_json = as_json
-        self._progress = Progress(
+        self.progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
             TaskProgressColumn(),
@@ -55,20 +54,11 @@ class CheckOutput:
             redirect_stdout=sys.stdout.isatty(),
             disable=not sys.stderr.isatty(),
         )
-        self._task = self._progress.add_task("", total=source.size)
+        self._task = self.progress.add_task("", total=source.size)
         self._sizes = Counter[int]()
         self._ignored = IgnoredFields()
         self._least_cap = self._too_long = self._inexact = 0
         self.lines = self.objects = self.refused = 0
-
-    def __enter__(self) -> Self:
-        if not self._progress.disable:
-            self._progress.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
 
     def add(self, record: Record, verdict: Verdict) -> None:
         count, refusal = verdict.count, verdict.refusal if isinstance(verdict, Refuse) else None
@@ -91,9 +81,8 @@ class CheckOutput:
             print(json.dumps(where | summary(verdict) | ignored))
         elif refusal:
             print(printable(_describe(record, refusal, count)))
-        if not self._progress.disable:
-            tally = f"{self.lines} lines, {self.refused} refused"
-            self._progress.update(self._task, completed=self._source.position, description=tally)
+        tally = f"{self.lines} lines, {self.refused} refused"
+        self.progress.update(self._task, completed=self._source.position, description=tally)
 
     def summarise(self) -> None:
         warnings = [printable(warning) for warning in self._ignored.warnings()]
@@ -105,12 +94,8 @@ class CheckOutput:
             print("", *self._describe_sizes(), sep="\n")
         but = ", but not all of each row was read" if warnings else ""
         fit = self.lines - self.refused
-        print(
-            "",
-            *warnings,
-            f"{fit} of {self.lines} fit{but}; {self.refused} would be refused.",
-            sep="\n",
-        )
+        verdict = f"{fit} of {self.lines} fit{but}; {self.refused} would be refused."
+        print("", *warnings, verdict, sep="\n")
 
     def _describe_sizes(self) -> list[str]:
         has_cap = self._cap != UNLIMITED

@@ -94,7 +94,7 @@ def _suggest(console: Console, shim: str, proxy: str) -> None:
 
 @contextlib.asynccontextmanager
 async def _simulated_vllm() -> AsyncIterator[str]:
-    runner = web.AppRunner(SimulatedVllm(load_pretrained(MODEL), _MODEL_LEN).application())
+    runner = web.ServerRunner(web.Server(SimulatedVllm(load_pretrained(MODEL), _MODEL_LEN).handle))
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -41,12 +41,8 @@ async def _examine(gate: Gate) -> list[Finding]:
         names = ", ".join(server.models) or "no model that it lists"
         text = f"{server.title} at {server.origin} serves {names}"
         counting = [server.counter.finding()] if server.counter else []
-        findings += [
-            Finding("ok", "server", text),
-            *counting,
-            *server.findings,
-            *_hardware(gate, server),
-        ]
+        findings = [Finding("ok", "server", text), *counting, *server.findings]
+        findings += _hardware(gate, server)
     if state.reason:
         return [*findings, Finding("FAIL", "chain", state.reason)]
     findings += _cap(gate, server)

@@ -1,6 +1,7 @@
 """The certificate that the proxy serves HTTPS with."""
 
 import ssl
+from typing import Any
 
 from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
@@ -26,3 +27,15 @@ def load_certificate(settings: Settings) -> ssl.SSLContext | None:
             "they must be a matching pair in PEM form, with no password"
         ) from None
     return context
+
+
+class Tls:
+    """A certificate that can be replaced while the proxy listens."""
+
+    def __init__(self, first: ssl.SSLContext) -> None:
+        self.listening = self.current = first
+        first.sni_callback = self._use_current
+
+    def _use_current(self, connection: Any, name: str | None, context: Any) -> None:
+        """OpenSSL calls this in every handshake, whether or not the client names a host."""
+        connection.context = self.current

@@ -33,7 +33,6 @@ class Rules:
             default_max_tokens=settings.default_max_tokens or window.default_output,
             clamp=settings.excess_max_tokens == "clamp",
             cap_name=CLIENTS_CAP if clients_cap else "the cap, which --cap sets",
-            input_len=window.input_len,
+            window=window,
             slides=slides,
-            cuts_for_output=window.cuts_for_output,
         )

@@ -143,102 +143,60 @@ class Settings(BaseSettings):
     upstream: Origin = _setting(
         "http://127.0.0.1:18091",
         "URL",
-        "The address of the server directly behind the proxy.",
+        "Address of the server directly behind the proxy",
         validation_alias=AliasChoices("ADMIT_UPSTREAM", "ADMIT_UP"),
     )
-    vllm: Origin | None = _setting(
-        None, "URL", "The address of the vLLM behind a shim, if the shim's own report will not do."
-    )
-    upstream_api_key: Key | None = _setting(
-        None, "KEY", "The key that the proxy sends to the server behind it."
-    )
-    upstream_timeout: Seconds = _setting(
-        600, "SECONDS", "How long the server may send nothing before a request fails.", gt=0
-    )
+    vllm: Origin | None = _setting(None, "URL", "Address of the vLLM behind a shim")
+    upstream_api_key: Key | None = _setting(None, "KEY", "Key to send to the server")
+    upstream_timeout: Seconds = _setting(600, "SECONDS", "Longest silence from the server", gt=0)
 
-    cap: Cap = _setting(
-        32000, "TOKENS", "The longest prompt to admit. With auto, only the server's limits apply."
-    )
-    total_cap: Positive | None = _setting(
-        None, "TOKENS", "The most tokens that one decision may be billed. It is the cap if unset."
-    )
-    max_model_len: Positive | None = _setting(
-        None, "TOKENS", "The model's context length, if the server reports none or a greater one."
-    )
-    tokenizer: str | None = _setting(
-        None,
-        "NAME",
-        "Count in this process, with the tokenizer of this Hugging Face name or folder.",
-    )
-    refusal_status: Status = _setting(
-        422, "{422,400}", "The HTTP status of a refusal for length. Some clients act only on 400."
-    )
+    cap: Cap = _setting(32000, "TOKENS", "Longest prompt to admit, or auto for no cap")
+    total_cap: Positive | None = _setting(None, "TOKENS", "Largest decision; the cap if unset")
+    max_model_len: Positive | None = _setting(None, "TOKENS", "Context length, if none is reported")
+    tokenizer: str | None = _setting(None, "NAME", "Hugging Face name or folder to count with")
+    refusal_status: Status = _setting(422, "{422,400}", "HTTP status of a refusal for length")
 
-    shim: Path | None = _setting(
-        None, "FILE", "The shim's Python file, which the proxy imports to render its prompts."
-    )
-    shim_config: Path | None = _setting(
-        None, "FILE", "The config that the shim runs with, if not serve_config.json beside it."
-    )
-    shim_context_slack: Whole = _setting(
-        16, "TOKENS", "The value of SHIM_CONTEXT_SLACK that the shim runs with.", ge=0
-    )
+    shim: Path | None = _setting(None, "FILE", "The shim's Python file")
+    shim_config: Path | None = _setting(None, "FILE", "The shim's config, if not beside it")
+    shim_context_slack: Whole = _setting(16, "TOKENS", "The shim's SHIM_CONTEXT_SLACK", ge=0)
 
     warmup_prompt_lens: Annotated[Lengths | None, NoDecode] = _setting(
-        None, "N,N", "The prompt lengths of Spyre's warmup shapes, if Spyre's variable is not set."
+        None, "N,N", "Prompt lengths of Spyre's shapes"
     )
     warmup_new_tokens: Annotated[Lengths | None, NoDecode] = _setting(
-        None, "N,N", "The output lengths of Spyre's warmup shapes, in the same order."
+        None, "N,N", "Output lengths of Spyre's shapes"
     )
-    block_size: Positive | None = _setting(
-        None, "TOKENS", "The size of the blocks to which the server rounds each prompt up."
-    )
-    default_max_tokens: Positive | None = _setting(
-        None, "TOKENS", "The output limit to give a request that has none, if that much fits."
-    )
+    block_size: Positive | None = _setting(None, "TOKENS", "Size of the blocks that prompts fill")
+    default_max_tokens: Positive | None = _setting(None, "TOKENS", "Output limit where none is set")
     excess_max_tokens: Literal["refuse", "clamp"] = _setting(
-        "refuse",
-        "{refuse,clamp}",
-        "Whether to refuse or to lower an output limit that does not fit.",
+        "refuse", "HOW", "For an output limit that does not fit: refuse or clamp"
     )
 
     on_count_mismatch: Literal["withhold", "warn"] = _setting(
-        "withhold", "{withhold,warn}", "Whether to withhold an answer whose bill suggests a cut."
+        "withhold", "HOW", "For an answer that may be from a cut prompt: withhold or warn"
     )
-    logits_processor_pattern: Pattern | None = _setting(
-        None, "REGEX", "Allow the logits processors whose whole name matches. None is otherwise."
-    )
+    logits_processor_pattern: Pattern | None = _setting(None, "REGEX", "Logits processors to allow")
     pass_: Annotated[Paths, NoDecode] = _setting(
-        (), "PATH", "Forward requests for this exact path with no count. It may be repeated."
+        (), "PATH", "Path to forward uncounted; repeatable"
     )
-    strict_routes: bool = _setting(
-        False, "", "Refuse every POST that is not to a counted route or to a --pass path."
-    )
-    shadow: bool = _setting(False, "", "Record what would be refused, but forward everything.")
-    ledger: Path | None = _setting(
-        None, "FILE", "Append a record of every request to this file, for the report command."
-    )
+    strict_routes: bool = _setting(False, "", "Refuse every POST that is not counted or passed")
+    shadow: bool = _setting(False, "", "Log what would be refused, but forward everything")
+    ledger: Path | None = _setting(None, "FILE", "File that lists every request, for report")
 
-    host: str = _setting("127.0.0.1", "ADDRESS", "The address to listen on.", min_length=1)
-    port: Whole = _setting(18092, "PORT", "The port to listen on.", ge=0, le=65535)
-    ssl_certfile: Path | None = _setting(None, "FILE", "Serve HTTPS with this PEM certificate.")
-    ssl_keyfile: Path | None = _setting(
-        None, "FILE", "The certificate's private key, if it is in a file of its own."
-    )
+    host: str = _setting("127.0.0.1", "ADDRESS", "Address to listen on", min_length=1)
+    port: Whole = _setting(18092, "PORT", "Port to listen on", ge=0, le=65535)
+    ssl_certfile: Path | None = _setting(None, "FILE", "PEM certificate, to serve HTTPS")
+    ssl_keyfile: Path | None = _setting(None, "FILE", "Its private key, if in a file of its own")
     api_key: Annotated[Keys, NoDecode] = _setting(
-        (), "KEY", "Require this key of clients. Repeat it to accept any of several."
+        (), "KEY", "Key that clients must send; repeatable"
     )
     # It holds keys, and a flag would show them to every user of the host.
     clients: dict[Annotated[str, Field(min_length=1)], NamedClient] = Field(default_factory=dict)
-    max_body_bytes: Bytes = _setting("64MiB", "BYTES", "The largest request body, decompressed.")
-    max_inflight: Positive = _setting(2048, "N", "The most requests that may be in progress.")
-    max_buffered_bytes: Bytes = _setting(
-        "512MiB", "BYTES", "The most memory that the requests in progress may hold."
-    )
-    drain_timeout: Seconds = _setting(25, "SECONDS", "How long requests may go on after SIGTERM.")
-    log_level: LogLevel = _setting(
-        "info", "{debug,info,warning,error}", "The least level of event to write to the log."
-    )
+    max_body_bytes: Bytes = _setting("64MiB", "BYTES", "Largest request body, decompressed")
+    max_inflight: Positive = _setting(2048, "N", "Most requests in progress")
+    max_buffered_bytes: Bytes = _setting("512MiB", "BYTES", "Most memory that requests may hold")
+    drain_timeout: Seconds = _setting(25, "SECONDS", "Time for requests to end after SIGTERM")
+    log_level: LogLevel = _setting("info", "LEVEL", "debug, info, warning or error")
 
     _sources: dict[str, str] = PrivateAttr(default_factory=dict)
     _overridden: tuple[str, ...] = PrivateAttr(())

@@ -37,8 +37,8 @@ def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
     if limits.shapes:
         size = max(shape.prompt_length for shape in limits.shapes)
         hardware.append(Ceiling(size, size, "the longest warmup shape"))
-    if limits.input_len:
-        size, name = limits.input_len
+    if limits.window.input_len:
+        size, name = limits.window.input_len
         hardware.append(Ceiling(size, size, name))
     tightest = min(hardware)
     if limits.cap <= tightest.longest_prompt - margin:
@@ -96,8 +96,8 @@ def check_truncation(
     output: int,
     name_of: Callable[[int], str | None],
 ) -> None:
-    length = limits.input_len[0] if limits.input_len else limits.model_len
-    fits = length - (output if limits.cuts_for_output else 0)
+    length = limits.window.input_len[0] if limits.window.input_len else limits.model_len
+    fits = length - (output if limits.window.cuts_for_output else 0)
     keep = asked.keep if asked.keep >= 0 else fits
     if count.longest + count.margin > keep:
         name = name_of(count.prompts.index(count.longest))

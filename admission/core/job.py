@@ -1,12 +1,13 @@
 """What a request asks to run, and on whose behalf it is counted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
 
 from admission.core.count import Slack
 from admission.core.inputs import Truncation
+from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.output import OutputAsk
 
@@ -40,6 +41,9 @@ class Job(Generic[Prompt_co]):
     def of(self, prompts: Sequence[Other]) -> "Job[Other]":
         """The same job, with its prompts in another form."""
         return replace(cast("Job[Other]", self), prompts=prompts)
+
+
+Read = Callable[[JsonObject], Job[Other]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,9 @@ class Window(NamedTuple):
     cuts_for_output: bool = False
 
 
+_ANY_WINDOW = Window(UNLIMITED)
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
     cap: int
@@ -41,9 +44,7 @@ class Limits:
     clamp: bool = False
     # How a refusal names the cap.
     cap_name: str = "the cap, which --cap sets"
-    # These two are the Window's.
-    input_len: tuple[int, str] | None = None
-    cuts_for_output: bool = False
+    window: Window = _ANY_WINDOW
     # Output that passes the model's length pushes the prompt out, so it must be limited.
     slides: bool = False
 

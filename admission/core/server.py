@@ -156,7 +156,7 @@ class Counter(Protocol):
     def finding(self) -> Finding: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Server:
     """One running server, as it was last probed. What its table does not state is closed."""
 
@@ -169,11 +169,11 @@ class Server:
     origin: str | None
     # Each model's length. None where the server does not say, or where it depends on the request.
     models: Mapping[str, int | None]
-    # The length for a model that is not listed.
-    model_len: int | None
     routes: Mapping[str, Row] = field(compare=False)
+    # The length for a model that is not listed.
+    model_len: int | None = None
     # It judges the `Host` header, which must then reach it as the client sent it.
-    judges_host: bool
+    judges_host: bool = False
     # The cheapest call that shows it to be at work: a path, and a body if it is a POST.
     ping: tuple[str, bytes | None] = ("/v1/models", None)
     findings: tuple[Finding, ...] = ()

@@ -35,10 +35,8 @@ Verdict = Admit | Refuse
 
 
 def summary(verdict: Verdict) -> JsonObject:
-    count = verdict.count
-    output, refusal = (
-        (verdict.output, None) if isinstance(verdict, Admit) else (None, verdict.refusal)
-    )
+    count, output = verdict.count, verdict.output if isinstance(verdict, Admit) else None
+    refusal = verdict.refusal if isinstance(verdict, Refuse) else None
     return {
         "admit": refusal is None,
         "prompt_tokens": count.longest if count else None,

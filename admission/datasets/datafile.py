@@ -37,12 +37,8 @@ class DataFile:
 
     def rows(self) -> Iterator[Row]:
         suffixes = [one for one in Path(self.name.lower()).suffixes if one not in OPENERS]
-        read = {
-            ".csv": self._table,
-            ".tsv": self._table,
-            ".tab": self._table,
-            ".parquet": self._parquet,
-        }.get("".join(suffixes[-1:]), self._json)
+        readers = dict.fromkeys((".csv", ".tsv", ".tab"), self._table) | {".parquet": self._parquet}
+        read = readers.get("".join(suffixes[-1:]), self._json)
         try:
             yield from read()
         except UnicodeDecodeError:

@@ -23,8 +23,6 @@ _MOST = 16384
 def fingerprints(body: JsonObject, fields: Iterable[str]) -> list[str]:
     """One for each prompt. `fields` are those that the model reads, so no other can matter."""
     content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
-    if len(content) == 1 and (text := _lone_text(content.get("messages"))) is not None:
-        return [_of_text(text)]
     if "questions" in content:
         asked = content.pop("questions")
         return _sharing(content, list(asked.values()) if isinstance(asked, dict) else _each(asked))
@@ -88,15 +86,10 @@ def _plain(prompt: Any) -> Any:
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
         return prompt
     turns = [_turn(turn) if isinstance(turn, dict) else turn for turn in prompt]
-    text = _lone_text(turns)
-    return turns if text is None else text
-
-
-def _lone_text(turns: Any) -> str | None:
     match turns:
         case [{"role": "user", "content": str(text)} as turn] if len(turn) == 2:
             return text
-    return None
+    return turns
 
 
 def _turn(turn: JsonObject) -> JsonObject:

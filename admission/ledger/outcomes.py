@@ -120,13 +120,9 @@ class Outcomes:
             size_bits = max(size, state >> _SIZE_SHIFT) << _SIZE_SHIFT
             self._prompts[key] = size_bits | state % (1 << _SIZE_SHIFT) | mark
         if mark == _REFUSED and len(self._refusals) < _MOST_REFUSALS_KEPT:
-            self._refusals[keys[sizes.index(max(sizes))]] = Refused(
-                line["id"],
-                line.get("code"),
-                max(sizes) or None,
-                line.get("limit"),
-                line.get("over"),
-            )
+            size, over = max(sizes), (line.get("limit"), line.get("over"))
+            refused = Refused(line["id"], line.get("code"), size or None, *over)
+            self._refusals[keys[sizes.index(size)]] = refused
         if line["verdict"] in ("admitted", "shadowed", "forwarded"):
             if line["verdict"] == "forwarded":
                 self._mark(keys, _UNCOUNTED)

@@ -184,11 +184,7 @@ class App:
         gauge("ready", "1 while /readyz answers 200.", lambda: not self._problem())
         gauge("requests_in_progress", "Requests being served.", lambda: self.capacity.requests)
         gauge("buffered_bytes", "Memory held for requests.", lambda: self.capacity.bytes)
-        gauge(
-            "local_tokenizer_disagreed",
-            "1 once --tokenizer has differed from the server, and is out of use.",
-            disagreed,
-        )
+        gauge("local_tokenizer_disagreed", "1 once --tokenizer is out of use.", disagreed)
 
 
 def _may_run_a_prompt(request: web.BaseRequest, route: Route) -> bool:

@@ -4,7 +4,6 @@ import hashlib
 from typing import NamedTuple
 
 from multidict import CIMultiDictProxy
-from pydantic import SecretStr
 
 from admission.config.settings import Cap, Settings
 from admission.core.errors import Code, Refusal
@@ -21,10 +20,9 @@ class Sender(NamedTuple):
 class Keys:
     def __init__(self, settings: Settings) -> None:
         # Found by digest, so the time that a look-up takes tells nothing of any key.
-        self._senders = {_digest_of(key): Sender() for key in settings.api_key} | {
-            _digest_of(client.key): Sender(name, client.cap)
-            for name, client in settings.clients.items()
-        }
+        self._senders = {_digest(key.get_secret_value()): Sender() for key in settings.api_key}
+        for name, client in settings.clients.items():
+            self._senders[_digest(client.key.get_secret_value())] = Sender(name, client.cap)
 
     def sender_of(self, headers: CIMultiDictProxy[str]) -> Sender:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
@@ -33,10 +31,6 @@ class Keys:
                 return sender
         message = "Send the proxy's key as `Authorization: Bearer KEY` or as `x-api-key`."
         raise Refusal(Code.UNAUTHORIZED, message)
-
-
-def _digest_of(key: SecretStr) -> bytes:
-    return _digest(key.get_secret_value())
 
 
 def _digest(key: str) -> bytes:

@@ -13,9 +13,6 @@ from admission.logs import log, timestamp
 from admission.server.exchange import Exchange
 from admission.status import describe
 
-# Stands for the server and the rules that the file's latest `run` line describes, when it has none.
-_NOTHING = None, None
-
 
 def open_ledger(path: Path) -> Writer:
     try:
@@ -30,14 +27,13 @@ class Bookkeeper:
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
         self._numbers = itertools.count(1)
-        self._fault = ""
-        self._writer = writer
-        self._described: tuple[object, object] = _NOTHING
+        self._fault, self._writer = "", writer
+        self._described: tuple[object, object] | None = None
         self._append()
 
     def reopen(self, writer: Writer | None = None) -> None:
         self._writer.close()
-        self._writer, self._described = writer or self._writer, _NOTHING
+        self._writer, self._described = writer or self._writer, None
         self._append()
 
     def problem(self) -> str:
@@ -47,10 +43,7 @@ class Bookkeeper:
         return self._fault
 
     def before_forwarding(self, exchange: Exchange) -> None:
-        verdict = (
-            "shadowed" if exchange.objection else "admitted" if exchange.count else "forwarded"
-        )
-        self._append(line := self._request_line(exchange, verdict))
+        self._append(line := self._request_line(exchange, exchange.passage))
         if self._fault:
             raise not_ready(self._fault)
         exchange.entry = line["n"]
@@ -115,7 +108,7 @@ class Bookkeeper:
             if fault != self._fault:
                 log("error", "ledger_failed", reason=fault)
             # What follows a torn line must open a run.
-            self._described, self._fault = _NOTHING, fault
+            self._described, self._fault = None, fault
 
     def _run_line(self) -> Line:
         status = describe(self._gate)

@@ -23,9 +23,7 @@ class Reservation:
     def __enter__(self) -> "Reservation":
         capacity = self._capacity
         if capacity.requests >= capacity.max_requests:
-            message = (
-                f"The proxy has {capacity.max_requests} requests in progress (--max-inflight)."
-            )
+            message = f"The proxy has {capacity.requests} requests in progress (--max-inflight)."
             raise Refusal(Code.OVERLOADED, message)
         capacity.requests += 1
         return self

@@ -76,9 +76,11 @@ class Exchange:
             if self.client_left:
                 return "abandoned", None
             return ("checked", self.objection) if self.verdict else ("answered", None)
-        if self.objection:
-            return "shadowed", self.objection
-        return "admitted" if self.count else "forwarded", None
+        return self.passage, self.objection
+
+    @property
+    def passage(self) -> str:
+        return "shadowed" if self.objection else "admitted" if self.count else "forwarded"
 
     def headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self.id}

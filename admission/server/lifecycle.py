@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,14 +10,13 @@ from aiohttp import web
 
 from admission import __version__, system
 from admission.backends.client import MAX_HEADER_BYTES, MAX_HEADERS
-from admission.config.certificate import load_certificate
+from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.gate import open_gate
 from admission.logs import capture_library_logs, log, never_blocking
 from admission.server.app import App
 from admission.server.reload import reload, warn_of_open_doors
-from admission.server.tls import Tls
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
@@ -42,7 +40,6 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
         app = App(gate)
         capture_library_logs()
         system.raise_file_limit()
-        gc.freeze()  # or every full collection would walk all that the imports made
         stops: asyncio.Queue[None] = asyncio.Queue()
         system.on_stop(partial(stops.put_nowait, None))
         system.on_reload(partial(reload, app, tls, load_again))

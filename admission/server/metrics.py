@@ -42,10 +42,8 @@ class Metrics(Collector):
             self.mismatches.labels(api.name)
         sizes = 64, 256, 1024, 4096, 8192, 16384, 32000, 65536, 131072
         self.prompt_tokens = histogram("prompt_tokens", "Each request's longest prompt.", *sizes)
-        quick, slow = (
-            (0.0005, 0.002, 0.01, 0.05, 0.1, 0.25, 1, 5),
-            (0.01, 0.05, 0.25, 1, 5, 15, 60, 300),
-        )
+        quick = 0.0005, 0.002, 0.01, 0.05, 0.1, 0.25, 1, 5
+        slow = 0.01, 0.05, 0.25, 1, 5, 15, 60, 300
         self.count_seconds = histogram("count_seconds", "Time to parse, count and judge.", *quick)
         self.upstream_seconds = histogram("upstream_seconds", "Time to the reply's end.", *slow)
 

@@ -25,8 +25,8 @@ from admission.server.stalls import StallTimer
 _RESTATED = ("Host", "Expect", "Content-Length", "Content-Encoding")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
-# A larger reply may not fit the socket's buffer, so its client is watched for stalls.
-_AT_ONCE_BYTES = 65536
+# A reply that was held back is written in pieces too, so that a client that stalls is noticed.
+_PIECE_BYTES = 65536
 
 
 def is_stream(reply: aiohttp.ClientResponse) -> bool:
@@ -110,12 +110,8 @@ class Relay:
     ) -> web.StreamResponse:
         """Answer with a reply that was read whole and decompressed, and perhaps added to."""
         headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
-        if len(payload) <= _AT_ONCE_BYTES:
-            return _whole(reply, headers, payload)
         headers["Content-Length"] = str(len(payload))
-        pieces = (
-            payload[at : at + _AT_ONCE_BYTES] for at in range(0, len(payload), _AT_ONCE_BYTES)
-        )
+        pieces = (payload[at : at + _PIECE_BYTES] for at in range(0, len(payload), _PIECE_BYTES))
 
         async def next_piece() -> bytes:
             return next(pieces, b"")
@@ -129,11 +125,8 @@ class Relay:
         watch: Callable[[bytes], None],
     ) -> web.StreamResponse:
         """Pass the reply on piece by piece, showing each to `watch` once it is on its way."""
-        headers, content = _reply_headers(exchange, reply), reply.content
-        if content.is_eof() and not content.exception() and content.total_bytes <= _AT_ONCE_BYTES:
-            watch(payload := content.read_nowait())
-            return _whole(reply, headers, payload)
-        return await self._pour(exchange, reply, headers, content.readany, watch)
+        headers = _reply_headers(exchange, reply)
+        return await self._pour(exchange, reply, headers, reply.content.readany, watch)
 
     async def _pour(
         self,
@@ -144,7 +137,8 @@ class Relay:
         watch: Callable[[bytes], None],
     ) -> web.StreamResponse:
         request, client, origin = exchange.request, self._client, str(reply.url.origin())
-        response = web.StreamResponse(status=reply.status, reason=_reason(reply), headers=headers)
+        reason = writable(reply.reason or "")
+        response = web.StreamResponse(status=reply.status, reason=reason, headers=headers)
         exchange.status = reply.status
         old_client = request.version < HttpVersion11
         if old_client:
@@ -175,12 +169,6 @@ class Relay:
         return response
 
 
-def _whole(
-    reply: aiohttp.ClientResponse, headers: CIMultiDict[str], payload: bytes
-) -> web.Response:
-    return web.Response(status=reply.status, reason=_reason(reply), headers=headers, body=payload)
-
-
 def _reply_headers(
     exchange: Exchange, reply: aiohttp.ClientResponse, also_drop: tuple[str, ...] = ()
 ) -> CIMultiDict[str]:
@@ -195,10 +183,6 @@ def _reply_headers(
         if location.startswith(own):
             headers["Location"] = "/" + location.removeprefix(own).lstrip("/")
     return headers
-
-
-def _reason(reply: aiohttp.ClientResponse) -> str:
-    return writable(reply.reason or "")
 
 
 def _cut(request: web.BaseRequest, *, reset: bool) -> None:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable
 
 from admission.backends.kinds import known_api
-from admission.config.certificate import load_certificate
+from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
 from admission.logs import log
 from admission.server.app import App
-from admission.server.tls import Tls
 
 
 def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:

@@ -131,8 +131,6 @@ def _prepare(request: JsonObject, style: Style) -> Conversation:
     messages = [_message(message, style, features) for message in request["messages"]]
     if Feature.DEVELOPER_ROLE in features and not style.knows_developer:
         messages = _without_developer(messages)
-    if len(request) == 1:
-        return Conversation(messages, {"add_generation_prompt": True}, False, features)
 
     given = request.get("chat_template_kwargs") or {}
     if request.get("chat_template") or "chat_template" in given:
@@ -170,8 +168,6 @@ def _message(message: JsonObject, style: Style, features: set[Feature]) -> JsonO
     if role == "system" and any(text.startswith(BILLING_HEADER) for text in texts):
         features.add(Feature.OTHER)
     prepared = {"role": role, "content": _content(texts, role, style)}
-    if role == "user" and len(message) == 2 and "content" in message:
-        return prepared
     given = {key for key, value in message.items() if value is not None}
     if len(given) < len(message) or given & _SDK_MESSAGE_KEYS:
         features.add(Feature.SDK_FIELDS)

@@ -1,4 +1,4 @@
-"""Counting in this process. transformers and Jinja are imported when a tokenizer is loaded."""
+"""Counting in this process. transformers is imported when a tokenizer is loaded."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from admission.core.errors import BadSetting
 from admission.core.jsonbody import utf8
-from admission.tokenizer.conversation import Conversation, Style
+from admission.tokenizer.conversation import Conversation, Style, Unsupported
 from admission.tokenizer.probes import TEXTS
 from admission.tokenizer.prompts import Text
 
@@ -35,12 +35,10 @@ class LocalTokenizer:
     """Safe to call from several threads, and it releases the GIL while it encodes."""
 
     def __init__(self, name: str, **options: Any) -> None:
-        from admission.tokenizer.template import ChatTemplate
-
         self.name = name
-        pretrained = load_pretrained(name, **options)
-        self._template = ChatTemplate(pretrained)
-        self.style = Style(knows_developer=self._template.knows_developer)
+        self._pretrained = pretrained = load_pretrained(name, **options)
+        source = str(pretrained.chat_template)
+        self.style = Style(knows_developer='"developer"' in source or "'developer'" in source)
         # It has a switch for lower-casing, which is off.
         self.keeps_case = getattr(pretrained, "do_lower_case", None) is False
         # The special tokens around two texts that are scored as one prompt.
@@ -55,7 +53,13 @@ class LocalTokenizer:
     def render(self, prompt: Text | Conversation) -> Text:
         if isinstance(prompt, Text):
             return prompt
-        return Text(self._template.render(prompt), prompt.add_special_tokens)
+        try:
+            text = self._pretrained.apply_chat_template(
+                prompt.messages, tokenize=False, **prompt.options
+            )
+        except Exception as error:
+            raise Unsupported(f"the chat template rejects it ({error})") from None
+        return Text(text, prompt.add_special_tokens)
 
     def ids(self, prompt: Text) -> list[int]:
         return list(self._encode(prompt).ids)

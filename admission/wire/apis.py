@@ -54,3 +54,5 @@ def unguarded(*patterns: str) -> Closed:
 
 COUNT_TOKENS = Pass(Api("/v1/messages/count_tokens", envelopes.anthropic, runs_prompts=False))
 HELPERS = (helper("/tokenize"), helper("/detokenize"), COUNT_TOKENS)
+# For a server on which a route that no kind knows is forwarded.
+HELPERS_AND_THE_REST = (*HELPERS, Pass(OTHER))

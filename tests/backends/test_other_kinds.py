@@ -4,11 +4,16 @@ The replies here are cut down from those of the real servers.
 """
 
 import asyncio
+import json
+import time
 
 import pytest
 from aiohttp import web
 
 from admission.backends.watch import Watch
+from tests.standins.ollama import Ollama
+from tests.standins.others import Generic
+from tests.support.inprocess import run, soon
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.servers import words
 
@@ -141,3 +146,56 @@ async def test_tei_is_named_as_unsupported(serve, vllm):
     proxy = await serve(vllm, ready=False)
     assert "not supported" in await proxy.wait_not_ready("TEI")
     assert (await proxy.post("/embed", {"inputs": "a"})).outcome == (503, "not_ready")
+
+
+@pytest.fixture
+def ollama_0_24(start):
+    return start.server(Ollama(256))
+
+
+async def test_another_clients_length_is_not_taken_for_the_servers(serve, ollama_0_24):
+    def load_it_longer(seen):
+        if seen.path == NATIVE and seen.json.get("messages"):
+            ollama_0_24.loaded = 8192
+
+    proxy, most = await serve(ollama_0_24), {"num_predict": 250}
+    ollama_0_24.afterwards = load_it_longer
+    assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
+    assert (await proxy.verdict(NATIVE, chat(options=most | {"num_ctx": 8192})))["admit"]
+
+
+async def test_a_count_does_not_outlive_the_replacing_of_its_model(serve, ollama_0_24):
+    def replace_once_counted(seen):
+        if b'"truncate":false' in seen.body:
+            ollama_0_24.replace_model(num_ctx=32)
+
+    proxy = await serve(ollama_0_24)
+    ollama_0_24.num_ctx, ollama_0_24.afterwards = 256, replace_once_counted
+    reply = await proxy.post(NATIVE, chat(words(200), stream=True))
+    assert (reply.outcome, ollama_0_24.cuts) == ((503, "not_ready"), 0)
+
+
+async def test_vllms_rules_do_not_judge_ollamas_requests(serve, ollama_0_24):
+    body = chat(chat_template_kwargs={"padding": True}, logits_processors=["x"])
+    assert (await (await serve(ollama_0_24)).post(CHAT, body)).status == 200
+
+
+async def test_an_upload_may_take_longer_than_the_timeout_while_it_goes_on(serve, ollama_0_24):
+    def slowly():
+        for _ in range(8):
+            time.sleep(0.1)
+            yield b"weights"
+
+    ollama_0_24.answer(path := "/api/blobs/sha256:00", {}, 201)
+    proxy = await serve(ollama_0_24, "--upstream-timeout", 0.4)
+    assert (await proxy.post(path, slowly())).status == 201
+    assert ollama_0_24.received(path)[0].body == b"weights" * 8
+
+
+async def test_an_inexact_count_with_no_bill_is_unchecked(serve, start, tmp_path):
+    proxy = await serve(start.server(Generic(256)), "--ledger", tmp_path / "run.jsonl")
+    assert (await proxy.post(CHAT, chat(stream=True))).status == 200
+    await soon(lambda: proxy.events("request"))
+    done = await asyncio.to_thread(run, "report", tmp_path / "run.jsonl", "--json")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["unchecked"], found["whole"]) == (1, 1, 0)

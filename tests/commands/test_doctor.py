@@ -3,9 +3,9 @@
 import trustme
 
 from admission.testing.simulator import MODEL
+from tests.standins.vllm import BERT
 from tests.support.inprocess import run
 from tests.support.requests import CHAT
-from tests.support.retrieval import BERT
 
 
 def faults(*flags):

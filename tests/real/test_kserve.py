@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from admission.testing.simulator import MODEL
+from tests.contract.recordings import check_real
 from tests.support.deploy import DEPLOY, documents
 from tests.support.proxy import ROOT, run
 from tests.support.real import serving
@@ -31,6 +32,10 @@ def kserve():
 @pytest.fixture(scope="module")
 def proxy(shared, kserve):
     return shared.proxy(kserve, *NEEDED, "--default-max-tokens", 500)
+
+
+def test_it_does_what_its_stand_in_was_recorded_to(kserve):
+    check_real("kserve", kserve, (CHAT, COMPLETIONS), only="short")
 
 
 def limit_that_arrived(reply):

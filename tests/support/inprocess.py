@@ -76,10 +76,15 @@ class Proxy:
         options = {key: one for key, one in SERVER_OPTIONS.items() if key != "handler_cancellation"}
         server = await raw_server(self.app.handle, **options)
         warn_of_open_doors(settings)
-        exits.callback(asyncio.create_task(self.gate.watch.run()).cancel)
+        self._watching = asyncio.create_task(self.gate.watch.run())
+        exits.callback(self._watching.cancel)
         self.url = f"http://127.0.0.1:{server.port}"
         self._plain = Endpoint(self.url)
         return self
+
+    async def stop_watching(self):
+        self._watching.cancel()
+        await asyncio.wait([self._watching])
 
     async def send(self, *request):
         return await asyncio.to_thread(self._plain.send, *request)

@@ -10,14 +10,14 @@ from typing import NoReturn
 
 from admission.backends.probe import Kind, Look
 from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.endpoints import POOLING_APIS, Maker, Read
-from admission.backends.vllm.readers import chat, completions, pooling, responses
+from admission.backends.vllm.endpoints import POOLING_APIS, Maker
+from admission.backends.vllm.readers import chat, pooling, responses
 from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.audit import Over, Short, audit
 from admission.core.errors import not_ready, uncountable
-from admission.core.job import Caller
+from admission.core.job import Caller, Read
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.server import Api, Cuts, Identity, Pass, Server, rows
+from admission.core.server import Api, Cuts, Identity, Row, Server
 from admission.core.states import Unwell
 from admission.tokenizer.local import LocalTokenizer
 from admission.tokenizer.probes import TEXTS
@@ -36,7 +36,7 @@ def _no_messages(body: JsonObject) -> NoReturn:
 READERS: Mapping[Api, Read[Prompt]] = {
     apis.CHAT: chat.read,
     chat.BATCH_API: chat.read_batch,
-    apis.COMPLETIONS: completions.read,
+    apis.COMPLETIONS: chat.read_completion,
     apis.RESPONSES: responses.read,
     apis.MESSAGES: _no_messages,
     **dict.fromkeys(POOLING_APIS, pooling.read),
@@ -81,19 +81,11 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     counter = await identity.facts.learn("counter", partial(_tested, look, tokenizer))
     count = Tokenizing(counter, windows(models, model_len, cuts_for_output=True)).count
     make = Maker(look.site, identity, Cuts.UNASKED)
-    counted = (make(api, read, count) for api, read in READERS.items())
-    server = Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=models,
-        model_len=model_len,
-        routes=rows(*counted, *apis.HELPERS, Pass(apis.OTHER)),
-        judges_host=False,
-        counter=counter,
+    listed: list[Row] = [make(api, read, count) for api, read in READERS.items()]
+    listed += apis.HELPERS_AND_THE_REST
+    return unless_disproved(
+        KIND.server(identity, models, *listed, model_len=model_len, counter=counter)
     )
-    return unless_disproved(server)
 
 
 async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:

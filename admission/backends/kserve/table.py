@@ -14,7 +14,7 @@ from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Cuts, Identity, Measure, Pass, Server, Tally, rows
+from admission.core.server import Cuts, Identity, Measure, Server, Tally, rows
 from admission.core.states import Unwell
 from admission.tokenizer.local import LocalTokenizer
 from admission.tokenizer.prompts import Prompt, Text
@@ -45,21 +45,13 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     counters = await identity.facts.learn("counters", partial(_counters, look, tokenizer, names))
     engines = [Tokenizing(one, windows({}, model_len, cuts_for_output=True)) for one in counters]
     make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, apis.CHAT: _read_chat}
-    counted = rows(*(make(api, read, partial(_longer, engines)) for api, read in readers.items()))
-    server = Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=dict.fromkeys(names),
-        model_len=model_len,
-        routes={_PREFIX + path: row for path, row in counted.items()}
-        | counted
-        | rows(*apis.HELPERS, apis.unguarded(*KIND.closed), Pass(apis.OTHER)),
-        judges_host=False,
-        counter=counters[0],
+    counted = [make(api, read, partial(_longer, engines)) for api, read in readers.items()]
+    known = {"model_len": model_len, "counter": counters[0]}
+    server = KIND.server(
+        identity, dict.fromkeys(names), *counted, *apis.HELPERS_AND_THE_REST, **known
     )
-    return unless_disproved(server)
+    prefixed = {_PREFIX + path: row for path, row in rows(*counted).items()}
+    return unless_disproved(replace(server, routes=prefixed | dict(server.routes)))
 
 
 def _read_chat(body: JsonObject) -> Job[Prompt]:

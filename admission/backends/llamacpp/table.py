@@ -1,6 +1,5 @@
 """llama.cpp's server: how it is recognised, and its routes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,17 +11,15 @@ from admission.backends.llamacpp.readers import Call
 from admission.backends.probe import Kind, Look
 from admission.backends.templates import template_findings
 from admission.core.errors import not_ready
-from admission.core.job import Caller, Job
+from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode, parse_json
-from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server, rows
+from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server
 from admission.tokenizer.probes import TEXTS
 from admission.wire import apis
 
-Read = Callable[[JsonObject], Job[Call]]
-
 _NEWER_LIMIT = "max_completion_tokens"
 _COMPLETIONS = replace(apis.COMPLETIONS, content=("prompt",))
-_GENERATING: dict[Api, Read] = {
+_GENERATING: dict[Api, Read[Call]] = {
     replace(
         apis.CHAT,
         patterns=(apis.CHAT.name, "/chat/completions", "/api/chat"),
@@ -66,12 +63,10 @@ async def _signs(look: Look) -> object:
 async def _table(look: Look, identity: Identity) -> Server:
     if (health := await look.get("/health")).status >= 500:
         raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
-    calls, length = (
-        CountingCalls(look.site.client, look.origin),
-        _length_in(await _read_props(look)),
-    )
+    calls = CountingCalls(look.site.client, look.origin)
+    length, counts = _length_in(await _read_props(look)), partial(count, calls)
 
-    def as_this_build_reads(read: Read, body: JsonObject) -> Job[Call]:
+    def as_this_build_reads(read: Read[Call], body: JsonObject) -> Job[Call]:
         job = read(body)
         if not (job.output and _NEWER_LIMIT in job.output.fields and look.site.may_run):
             return job
@@ -80,27 +75,17 @@ async def _table(look: Look, identity: Identity) -> Server:
             return job
         return read({key: value for key, value in body.items() if key != _NEWER_LIMIT})
 
-    def endpoint(api: Api, read: Read, cuts: Cuts) -> Endpoint[Call]:
-        return Endpoint(api, identity, parse_json, read, partial(count, calls), cuts)
+    def generating(api: Api, read: Read[Call]) -> Endpoint[Call]:
+        cuts, reader = Cuts.UNASKED | Cuts.BY_SLIDING, partial(as_this_build_reads, read)
+        return Endpoint(api, identity, parse_json, reader, counts, cuts)
 
-    generates = Cuts.UNASKED | Cuts.BY_SLIDING
-    return Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=dict.fromkeys(await look.model_lengths(), length),
+    return KIND.server(
+        identity,
+        dict.fromkeys(await look.model_lengths(), length),
+        *(generating(api, read) for api, read in _GENERATING.items()),
+        Endpoint(_EMBEDDINGS, identity, parse_json, readers.read_embeddings, counts, Cuts.UNASKED),
+        *_HELPERS,
         model_len=length,
-        routes=rows(
-            *(
-                endpoint(api, partial(as_this_build_reads, read), generates)
-                for api, read in _GENERATING.items()
-            ),
-            endpoint(_EMBEDDINGS, readers.read_embeddings, Cuts.UNASKED),
-            *_HELPERS,
-            apis.unguarded(*KIND.closed),
-        ),
-        judges_host=False,
         # A router has no length of its own, and loads a model to answer for it.
         findings=(await identity.facts.learn("tested", partial(_test, calls))) if length else (),
     )

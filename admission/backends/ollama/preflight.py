@@ -53,13 +53,8 @@ class _Preflight:
         first = _as_preflight(prompts[0])
         self._load = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
         self._num_ctx = _number((first.get("options") or {}).get("num_ctx"))
-        self._inputs = [
-            encode(
-                {k: v for k, v in one.request.items() if k not in _LOADING_FIELDS}
-                | {"truncate": False}
-            )
-            for one in prompts
-        ]
+        own = ({k: v for k, v in p.request.items() if k not in _LOADING_FIELDS} for p in prompts)
+        self._inputs = [encode(one | {"truncate": False}) for one in own]
         self.weight = sum(map(len, self._inputs)) + len(self._load) * min(len(prompts) + 1, 9)
 
     async def finish(self) -> Measure:

@@ -1,7 +1,6 @@
 """Ollama: how it is recognised, its routes, and the releases that can be guarded."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -14,9 +13,9 @@ from admission.backends.ollama.native import Native
 from admission.backends.ollama.preflight import preflight
 from admission.backends.probe import Kind, Look
 from admission.core.errors import uncountable
-from admission.core.job import Job
+from admission.core.job import Read
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server, rows
+from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server
 from admission.core.states import Unwell
 from admission.wire import apis, envelopes
 
@@ -65,46 +64,30 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         # Servers that only imitate Ollama's routes have this one.
         return Lengths(calls, look.site) if (await look.get("/health")).status == 404 else None
 
-    def endpoint(
-        api: Api, read: Callable[[JsonObject], Job[Native]], cuts: Cuts
-    ) -> Endpoint[Native]:
-        return Endpoint(api, identity, parse, read, count, cuts)
+    def endpoint(api: Api, read: Read[Native], cuts: Cuts) -> Endpoint[Native]:
+        too_old = api in (apis.RESPONSES, apis.MESSAGES) and version < _SAME_TRANSLATIONS_FROM
+        return Endpoint(
+            api, identity, parse, partial(_too_old, api) if too_old else read, count, cuts
+        )
 
     calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()
     if not (lengths := await identity.facts.learn("lengths", find_lengths)):
         return None
     count, generates = partial(preflight, calls, lengths), Cuts.UNASKED | Cuts.BY_SLIDING
-    translated: dict[Api, Callable[[JsonObject], Job[Native]]] = {
-        apis.RESPONSES: partial(openai.read_responses, version=version),
-        apis.MESSAGES: anthropic.read,
-    }
-    server = Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=dict.fromkeys(await look.model_lengths()),
-        model_len=None,
-        routes=rows(
-            endpoint(CHAT, native.read_chat, generates),
-            endpoint(GENERATE, native.read_generate, generates),
-            endpoint(EMBED, native.read_embed, Cuts.UNASKED),
-            endpoint(OLD_EMBED, native.read_old_embed, Cuts.UNASKED),
-            endpoint(_OPENAI_CHAT, openai.read_chat, generates),
-            endpoint(apis.COMPLETIONS, openai.read_completion, generates),
-            endpoint(apis.EMBEDDINGS, openai.read_embeddings, Cuts.UNASKED),
-            *(
-                endpoint(
-                    api,
-                    read if version >= _SAME_TRANSLATIONS_FROM else partial(_too_old, api),
-                    generates,
-                )
-                for api, read in translated.items()
-            ),
-            apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
-            *map(Pass, _MANAGEMENT),
-            apis.unguarded(*KIND.closed),
-        ),
+    server = KIND.server(
+        identity,
+        dict.fromkeys(await look.model_lengths()),
+        endpoint(CHAT, native.read_chat, generates),
+        endpoint(GENERATE, native.read_generate, generates),
+        endpoint(EMBED, native.read_embed, Cuts.UNASKED),
+        endpoint(OLD_EMBED, native.read_old_embed, Cuts.UNASKED),
+        endpoint(_OPENAI_CHAT, openai.read_chat, generates),
+        endpoint(apis.COMPLETIONS, openai.read_completion, generates),
+        endpoint(apis.EMBEDDINGS, openai.read_embeddings, Cuts.UNASKED),
+        endpoint(apis.RESPONSES, partial(openai.read_responses, version=version), generates),
+        endpoint(apis.MESSAGES, anthropic.read, generates),
+        apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
+        *map(Pass, _MANAGEMENT),
         judges_host=True,
     )
     reason = _why_unguardable(version)

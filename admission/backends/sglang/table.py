@@ -10,7 +10,7 @@ from admission.core.errors import not_ready, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.output import OutputAsk
-from admission.core.server import Cuts, Endpoint, Finding, Identity, Pass, Server, rows
+from admission.core.server import Cuts, Endpoint, Finding, Identity, Server
 from admission.tokenizer.prompts import Chat, Prompt
 from admission.tokenizer.switches import check_switches
 from admission.wire import apis
@@ -65,21 +65,13 @@ async def _table(look: Look, identity: Identity) -> Server:
     count = Tokenizing(counter, windows(models, model_len, input_len=limit)).count
     cuts = Cuts.UNASKED if auto_truncates else Cuts.NEVER
     unused = Finding("note", "tokenizer", "--tokenizer is not used with SGLang")
-    return Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=models,
+    return KIND.server(
+        identity,
+        models,
+        Endpoint(apis.CHAT, identity, parse_json, _read_chat, count, cuts),
+        Endpoint(apis.COMPLETIONS, identity, parse_json, _read_completion, count, cuts),
+        *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
-        routes=rows(
-            Endpoint(apis.CHAT, identity, parse_json, _read_chat, count, cuts),
-            Endpoint(apis.COMPLETIONS, identity, parse_json, _read_completion, count, cuts),
-            *apis.HELPERS,
-            apis.unguarded(*KIND.closed),
-            Pass(apis.OTHER),
-        ),
-        judges_host=False,
         findings=(unused,) if look.site.tokenizer else (),
         limits={"max_input_len": limit},
         counter=counter,

@@ -1,11 +1,14 @@
 """Count a decision as the shim will bill it: the shared head once, plus each question's tail."""
 
+import json
 import sys
 from dataclasses import replace
 from functools import partial
 
 from admission import workers
 from admission.backends.calls import TooLongToCount
+from admission.backends.client import Client
+from admission.backends.shim.decisions import SYSTEM_ONE
 from admission.backends.shim.rendering import Decision, Shim
 from admission.backends.shim.trim import check_not_cut
 from admission.backends.vllm.counter import PromptCounter
@@ -18,6 +21,7 @@ from admission.core.limits import Limits
 from admission.core.server import Measure, Tally
 from admission.tokenizer.bound import lower_bound
 from admission.tokenizer.prefix import count_fan
+from admission.wire.replies import bill_in
 
 # Copying text is about this much cheaper than parsing or tokenizing it.
 _COPY_DISCOUNT = 256
@@ -25,6 +29,15 @@ _COPY_DISCOUNT = 256
 _COPIES = 3
 # The text around an image's slot can be tokenized otherwise once the image is in it.
 _SEAM_TOKENS = 16
+# The decision may queue behind other clients' work on the GPU.
+_PATIENCE_SECONDS = 60
+_TRIAL = {
+    "state": {"lamp": "lit", "café": [1, 2]},
+    "questions": {
+        "lit": {"type": "noul", "instructions": "Is the lamp lit?"},
+        "pick": {"type": "choice", "criteria": {"one": "the first", "two": None}},
+    },
+}
 
 
 def decision_tally(engine: Tokenizing, shim: Shim, job: Job[Decision], caller: Caller) -> Tally:
@@ -91,3 +104,28 @@ async def count_decision(
     prompts = tuple(length + image_tokens for length in lengths)
     slack = Slack(allowed + _SEAM_TOKENS, _SEAM_TOKENS) if decision.linked_images else None
     return counter.text_count(prompts, total, caller).within(slack)
+
+
+async def probe_billing(
+    client: Client, upstream: str, shim: Shim, counter: PromptCounter, must_match: bool
+) -> None:
+    """/health does not report the system prompt or the labels, so only a bill shows them."""
+    caller = Caller(shim.health.model)
+    try:
+        count = await count_decision(shim.decision(_TRIAL), shim, counter, caller)
+    except Refusal as refusal:
+        if refusal.is_delay:
+            raise
+        raise not_ready(f"cannot count a test decision: {refusal.message}") from None
+    payload = json.dumps(_TRIAL).encode()
+    answer = await client.insist(upstream, "/v1/systemone", payload, timeout=_PATIENCE_SECONDS)
+    if answer.status != 200 or not answer.body:
+        detail = str(answer.body.get("detail", "no JSON"))[:300]
+        raise not_ready(f"the shim answered {answer.status} to a test decision: {detail}")
+    billed = bill_in(answer.body, SYSTEM_ONE)
+    if must_match and billed not in (None, count.total):
+        raise not_ready(
+            f"the shim billed {billed} tokens for a test decision counted at {count.total}; "
+            "point --shim and --shim-config at the files it runs with, or, for a release that "
+            "bills in another way, pass --on-count-mismatch warn"
+        )

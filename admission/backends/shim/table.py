@@ -7,18 +7,15 @@ from typing import NoReturn
 
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
 from admission.backends.shim import decisions
-from admission.backends.shim.billing import decision_tally
+from admission.backends.shim.billing import decision_tally, probe_billing
 from admission.backends.shim.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
 from admission.backends.shim.health import ShimHealth, check_same_shim, locate_vllm
 from admission.backends.shim.loader import ShimFile
-from admission.backends.shim.rendering import Decision, Shim
-from admission.backends.shim.reply import vet
-from admission.backends.shim.trial import probe_billing
-from admission.backends.shim.trim import context_limit, record_limit
+from admission.backends.shim.rendering import Shim
+from admission.backends.shim.trim import context_limit, record_limit, vet
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import Refusal, not_ready
-from admission.core.jsonbody import parse_json
 from admission.core.server import Closed, Cuts, Endpoint, Finding, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.wire.apis import HELPERS, OTHER
@@ -26,6 +23,7 @@ from admission.wire.apis import HELPERS, OTHER
 # It would leave the body unread, and take that for its next request.
 _NO_OTHER_ROUTE = Closed(OTHER, absent="The shim has no such route.")
 _FROM_HEALTH = "the shim's /health"
+_FROM_BOTH = f"{_FROM_HEALTH} and --shim-context-slack"
 
 
 async def probe(
@@ -51,11 +49,8 @@ async def probe(
     if isinstance(engine, Server) and not isinstance(engine.counter, PromptCounter):
         engine = Lost(f"the shim needs vLLM behind it, but {origin} is {engine.title}")
     if not isinstance(engine, Server):
-        return (
-            Lost(engine.reason)
-            if last.kind
-            else Unwell(unidentified(look.site, origin), engine.reason)
-        )
+        unknown = Unwell(unidentified(look.site, origin), engine.reason)
+        return Lost(engine.reason) if last.kind else unknown
     try:
         if shim:
             return before(look.site, engine, shim, await _tested(look, engine, shim))
@@ -99,10 +94,7 @@ def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server
         findings=(*engine.findings, *_findings(site, shim)),
         limits={
             "shim_record_tokens": (record_limit(shim), _FROM_HEALTH),
-            "shim_context_tokens": (
-                context_limit(shim),
-                f"{_FROM_HEALTH} and --shim-context-slack",
-            ),
+            "shim_context_tokens": (context_limit(shim), _FROM_BOTH),
         },
     )
 
@@ -118,12 +110,7 @@ def _uncounted(site: Site) -> dict[str, Row]:
         raise not_ready("the shim has not been tested")
 
     untested = Identity(KIND.name, site.settings.upstream, None)
-    return rows(
-        *(
-            Endpoint[Decision](api, untested, parse_json, fail, fail, Cuts.UNASKED)
-            for api in KIND.apis
-        )
-    )
+    return rows(*(Endpoint(api, untested, fail, fail, fail, Cuts.UNASKED) for api in KIND.apis))
 
 
 async def _signs(look: Look) -> ShimHealth | str | None:

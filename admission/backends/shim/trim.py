@@ -1,12 +1,15 @@
-"""Whether the shim would cut a request, by the rule of its release.
+"""Whether the shim would cut a request, by the rule of its release, and whether it has.
 
 Both rules measure the record alone, not the prompt around it. That takes a second pass over the
 record, so it is made only for a prompt that comes near the limit.
 """
 
+from admission.backends.probe import Site
 from admission.backends.shim.rendering import Decision, Shim
+from admission.core.audit import Over, audit
 from admission.core.count import Count
-from admission.core.errors import overflow
+from admission.core.errors import Code, Refusal, count_mismatch, overflow
+from admission.core.jsonbody import JsonObject, object_or_empty
 from admission.tokenizer.prefix import count_fan
 from admission.tokenizer.prompts import Encode
 
@@ -49,3 +52,43 @@ async def check_not_cut(decision: Decision, count: Count, shim: Shim, encode: En
             with_images = f", {reserved} of them set aside for images" if reserved else ""
             detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
             raise overflow(most_context, needed - most_context, detail, "input")
+
+
+def vet(site: Site, shim: Shim, count: Count, payload: bytes) -> None:
+    if not (answer := object_or_empty(payload)):
+        raise Refusal(Code.UPSTREAM_UNREACHABLE, "the shim answered 200 with no JSON object")
+    if _reports_cut(answer, count):
+        raise _cut_refusal(shim, count)
+    # Some releases bill a cut record in full, so any difference at all is suspect.
+    billed, withholds = (
+        _usage(answer, "input_tokens"),
+        site.settings.on_count_mismatch == "withhold",
+    )
+    if billed and withholds and isinstance(audit(count, billed), Over):
+        raise count_mismatch(count.total, billed)
+
+
+def _reports_cut(reply: JsonObject, count: Count) -> bool:
+    effort = reply.get("effort_used")
+    if isinstance(effort, dict) and effort.get("state_selection"):
+        return True
+    # /v1/decisions drops that note, and a cut record is billed whole. What was read still tells.
+    billed, read = _usage(reply, "input_tokens"), _usage(reply, "processed_input_tokens")
+    if billed is None or read is None:
+        return False
+    # One-way attention reads the shared head once, and two-way attention every prompt whole.
+    return read < billed or (count.exact and billed == count.total < read < sum(count.prompts))
+
+
+def _cut_refusal(shim: Shim, count: Count) -> Refusal:
+    known = [limit for limit in (record_limit(shim), context_limit(shim)) if limit is not None]
+    detail = (
+        "the shim cut it sooner than expected (see --shim-context-slack); its answer is withheld"
+    )
+    return overflow(min(known, default=count.longest), 0, detail, "input")
+
+
+def _usage(reply: JsonObject, name: str) -> int | None:
+    usage = reply.get("usage")
+    tokens = usage.get(name) if isinstance(usage, dict) else None
+    return tokens if isinstance(tokens, int) else None

@@ -6,9 +6,8 @@ from admission.core.states import Unwell
 
 
 async def _signs(look: Look) -> object:
-    return (
-        None if await look.model_cards() else (await look.get("/info")).body.get("max_input_length")
-    )
+    info = {} if await look.model_cards() else (await look.get("/info")).body
+    return info.get("max_input_length")
 
 
 async def _table(look: Look, identity: Identity) -> Unwell:

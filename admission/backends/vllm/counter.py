@@ -25,23 +25,15 @@ UNCONFIRMED_MARGIN = 8
 _PLAIN = frozenset({Feature.TEXT, Feature.SPECIAL_TOKENS, Feature.CHAT, Feature.SDK_FIELDS})
 
 
-@dataclass(frozen=True, slots=True)
-class _Huge:
-    """A rendered prompt that is tokenized only if its opening does not rule it out."""
-
-    text: bytes
-    add_special_tokens: bool
-
-
 @dataclass(slots=True)
 class Draft:
     """A count as far as it can be made with no call. It keeps none of the parsed request."""
 
     lengths: list[int] = field(default_factory=list)
     local_features: set[Feature] = field(default_factory=set)
-    # These three are by the index of the prompt.
+    # By the prompt's index. A huge one is tokenized only if its opening does not rule it out.
     openings: dict[int, Opening] = field(default_factory=dict)
-    huge: dict[int, _Huge] = field(default_factory=dict)
+    huge: dict[int, tuple[bytes, bool]] = field(default_factory=dict)
     queries: dict[int, Query] = field(default_factory=dict)
     # The bytes that those hold.
     weight: int = 0
@@ -133,8 +125,8 @@ class PromptCounter:
                 draft.lengths[index] = self.local.length(text)
                 continue
             if text:
-                draft.huge[index] = _Huge(utf8(text.text), text.add_special_tokens)
-                draft.weight += len(draft.huge[index].text)
+                draft.huge[index] = utf8(text.text), text.add_special_tokens
+                draft.weight += len(draft.huge[index][0])
             else:
                 assert self.remote
                 draft.queries[index] = self.remote.query(prompt, caller)
@@ -150,9 +142,9 @@ class PromptCounter:
         for index, opening in draft.openings.items():
             if bound := await self._bound(opening, caller):
                 return Count.lower_bound(bound, index)
-        for index, huge in draft.huge.items():
-            work = partial(self._local_length, huge, caller.reach)
-            lengths[index] = await workers.run(len(huge.text), work)
+        for index, (raw, special) in draft.huge.items():
+            work = partial(self._local_length, raw, special, caller.reach)
+            lengths[index] = await workers.run(len(raw), work)
         slack = None
         if draft.queries:
             counted = await map_bounded(partial(self._ask, caller), list(draft.queries.values()))
@@ -229,10 +221,10 @@ class PromptCounter:
             ids.append(self.local.ids(prompt))
         return ids
 
-    def _local_length(self, huge: _Huge, reach: int) -> int:
+    def _local_length(self, raw: bytes, special: bool, reach: int) -> int:
         assert self.local
-        check_can_tokenize(text := huge.text.decode(), reach)
-        return self.local.length(Text(text, huge.add_special_tokens))
+        check_can_tokenize(text := raw.decode(), reach)
+        return self.local.length(Text(text, special))
 
     def _marked(
         self, prompts: Sequence[int], local_features: set[Feature], total: int | None = None

@@ -6,33 +6,35 @@ from functools import partial
 from typing import Any, TypeVar
 
 from admission.backends.probe import Site
-from admission.backends.vllm.readers import (
-    chat,
-    cohere,
-    completions,
-    invocations,
-    messages,
-    pooling,
-    responses,
-    scoring,
-)
+from admission.backends.vllm.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.backends.vllm.readers.fields import check_fields
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.retrieval import Retrieval
 from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.count import LOOSE
-from admission.core.job import Caller, Job
+from admission.core.errors import invalid, uncountable
+from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.server import Api, Cuts, Endpoint, Identity, Tally
 from admission.tokenizer.prompts import Chat, Prompt
+from admission.wire import envelopes
 from admission.wire.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 
 Form = TypeVar("Form")
-Read = Callable[[JsonObject], Job[Form]]
 # A job that has been bound to the counter of whichever API it turned out to be for.
 Bound = Callable[[Caller], Tally]
 
 POOLING_APIS = (EMBEDDINGS, pooling.POOLING_API, pooling.CLASSIFY_API)
+INVOCATIONS = Api(
+    name="/invocations",
+    envelope=envelopes.openai,
+    content=tuple(
+        field
+        for api in (CHAT, COMPLETIONS, pooling.POOLING_API, scoring.RERANK_API, scoring.SCORE_API)
+        for field in api.content
+    ),
+    answer=("choices", "data", "results"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,24 +63,20 @@ def endpoints(
         return make(api, read, partial(retrieval.count_pooling, api.name))
 
     read_responses = partial(responses.read, support=release.responses_support(weights))
+    read_pairs, count_pairs = retrieval.read_scoring, retrieval.count_scoring
     listed: list[Endpoint[Any]] = [
         make(CHAT, _unless(release.miscounts_chat, chat.read), engine.count),
         make(chat.BATCH_API, _unless(release.miscounts_chat, chat.read_batch), engine.count),
-        make(COMPLETIONS, completions.read, engine.count),
+        make(COMPLETIONS, chat.read_completion, engine.count),
         make(RESPONSES, _unless(release.miscounts_responses, read_responses), engine.count),
         make(MESSAGES, _unless(release.miscounts_messages, messages.read), engine.count),
         *map(pooled, POOLING_APIS),
-        *(
-            make(api, partial(retrieval.read_scoring, read), retrieval.count_scoring)
-            for api, read in (
-                (scoring.RERANK_API, scoring.read_rerank),
-                (scoring.SCORE_API, scoring.read_score),
-            )
-        ),
+        make(scoring.RERANK_API, partial(read_pairs, scoring.read_rerank), count_pairs),
+        make(scoring.SCORE_API, partial(read_pairs, scoring.read_score), count_pairs),
         make(cohere.API, retrieval.read_cohere, retrieval.count_cohere),
     ]
     # /invocations has its own limit on what it pools, so that is learnt there.
-    as_pooling = replace(pooled(invocations.API), api=pooling.POOLING_API)
+    as_pooling = replace(pooled(INVOCATIONS), api=pooling.POOLING_API)
     return [*listed, invoking(make, [*listed, as_pooling], retrieval.generates)]
 
 
@@ -88,11 +86,31 @@ def invoking(
     by_api = {endpoint.api: endpoint for endpoint in others}
 
     def read(body: JsonObject) -> Job[Bound]:
-        endpoint = by_api[invocations.api_of(body, generates="messages" not in body or generates())]
+        endpoint = by_api[_api_of(body, generates="messages" not in body or generates())]
         job = endpoint.read(body)
         return job.of([partial(endpoint.count, job)])
 
-    return make(invocations.API, read, lambda job, caller: job.prompts[0](caller))
+    return make(INVOCATIONS, read, lambda job, caller: job.prompts[0](caller))
+
+
+def _api_of(body: JsonObject, *, generates: bool) -> Api:
+    """/invocations runs a body as the first API whose schema it fits, so it must suit only one."""
+    shapes: list[tuple[tuple[str, ...], Api]] = [
+        (("messages",), CHAT if generates else pooling.POOLING_API),
+        (("prompt",), COMPLETIONS),
+        (("input",), pooling.POOLING_API),
+        (("data",), pooling.POOLING_API),
+        (scoring.RERANK_SHAPE, scoring.RERANK_API),
+        *((shape, scoring.SCORE_API) for shape in scoring.SCORE_SHAPES),
+    ]
+    found = [(keys, api) for keys, api in shapes if all(body.get(key) is not None for key in keys)]
+    if not found:
+        raise invalid("The body has no `messages`, `prompt`, `input`, or query with documents.")
+    if len(found) > 1:
+        raise uncountable(
+            found[1][0][-1], f"the body also has `{found[0][0][0]}`, and either may run"
+        )
+    return found[0][1]
 
 
 def _unless(miscounts: Callable[[JsonObject], bool], read: Read[Prompt]) -> Read[Prompt]:

@@ -103,9 +103,8 @@ class RemoteTokenizer:
 
         short = Query(query.route, encode(shortened(json.loads(query.payload))))
         texts = [Text(piece, add_special_tokens=False) for piece in pieces]
-        return await self.length(short, caller) + sum(
-            map(len, await self.ids_of_each(texts, caller))
-        )
+        rest = sum(map(len, await self.ids_of_each(texts, caller)))
+        return await self.length(short, caller) + rest
 
     async def _ids(self, query: Query, caller: Caller) -> list[int]:
         reply = await self._ask("/tokenize", query.payload, caller)

@@ -4,7 +4,7 @@ Each thing is asked when a request first needs it, so a model that generates is 
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.count import Slack
 from admission.core.errors import Refusal, Unguardable, invalid
 from admission.core.facts import Facts
-from admission.core.job import Caller, Job
+from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED
 from admission.core.server import Api, Measure, Tally
@@ -79,11 +79,8 @@ class Retrieval:
     def generates(self) -> bool:
         return self._facts.know("generates", self._ask_generates)
 
-    def read_scoring(
-        self, read: Callable[[JsonObject], Job[Scoring]], body: JsonObject
-    ) -> Job[Scoring]:
-        """A route that is closed is so for any body, however wrong."""
-        self._formula()
+    def read_scoring(self, read: Read[Scoring], body: JsonObject) -> Job[Scoring]:
+        self._formula()  # a route that is closed is so for any body, however wrong
         return read(body)
 
     def count_scoring(self, job: Job[Scoring], caller: Caller) -> Tally:

@@ -7,8 +7,8 @@ from admission.backends.calls import TooLongToCount
 from admission.backends.probe import Kind, Look
 from admission.backends.templates import template_findings
 from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.endpoints import POOLING_APIS, Maker, endpoints
-from admission.backends.vllm.readers import chat, cohere, invocations, scoring
+from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
+from admission.backends.vllm.readers import chat, cohere, scoring
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.retrieval import Retrieval
@@ -18,7 +18,7 @@ from admission.core.facts import Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
-from admission.core.server import Cuts, Finding, Identity, Pass, Server, rows
+from admission.core.server import Cuts, Finding, Identity, Server
 from admission.tokenizer.probes import TEXTS
 from admission.tokenizer.prompts import Chat, Text
 from admission.wire import apis
@@ -65,15 +65,12 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         tested.release,
         " ".join(str(card.get("root")) for card in cards if not card.get("parent")),
     )
-    return Server(
-        kind=KIND.name,
-        title=KIND.title,
-        identity=identity,
-        origin=look.origin,
-        models=models,
+    return KIND.server(
+        identity,
+        models,
+        *counted,
+        *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
-        routes=rows(*counted, *apis.HELPERS, apis.unguarded(*KIND.closed), Pass(apis.OTHER)),
-        judges_host=False,
         ping=("/tokenize", b'{"prompt": "ready"}'),
         findings=tested.findings,
         counter=tested.counter,
@@ -125,7 +122,7 @@ KIND = Kind(
     "vLLM",
     apis=(
         *(apis.CHAT, chat.BATCH_API, apis.COMPLETIONS, apis.RESPONSES, apis.MESSAGES),
-        *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, invocations.API),
+        *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, INVOCATIONS),
         *(helper.api for helper in apis.HELPERS),
     ),
     closed=(

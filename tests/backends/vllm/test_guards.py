@@ -106,7 +106,7 @@ async def test_cutting_to_fit_makes_room_for_the_output_only_on_older_vllm(
     [
         (CHAT, chat(words(100), truncate_prompt_tokens=50), 130, 50),
         (COMPLETIONS, completion([1] * 9, truncate_prompt_tokens=8), 9, 8),
-        (RESPONSES, {"input": words(9000), "truncation": "auto"}, 9030, 8192),
+        (RESPONSES, {"input": words(9000), "truncation": "auto"}, 9030, 8191),
         ("/v1/embeddings", {"input": words(9000), "truncate_prompt_tokens": -1}, 9000, 8192),
     ],
 )

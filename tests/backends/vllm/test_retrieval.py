@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.retrieval import BERT, Scorer
+from tests.standins.vllm import BERT, Scorer
 from tests.support.servers import words
 
 CUT, OVERFLOW = (422, "truncation_refused"), (422, "context_length_exceeded")

@@ -1,4 +1,4 @@
-"""/v1/chat/completions and its batch form."""
+"""/v1/chat/completions, its batch form, and /v1/completions."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,10 +8,11 @@ from admission.core.errors import dropped, invalid, uncountable
 from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.tokenizer.prompts import Chat
+from admission.core.output import OutputAsk
+from admission.tokenizer.prompts import Chat, Prompt
 from admission.wire.apis import CHAT
 from admission.wire.conversations import chat_output, check_legacy_fields, check_unread
-from admission.wire.reading import objects
+from admission.wire.reading import integer, objects, plain_prompts
 
 # All that shapes the prompt. Nothing else is sent: /tokenize would act on a `prompt`, say.
 TEMPLATE_FIELDS = (
@@ -31,6 +32,19 @@ def read(body: JsonObject) -> Job[Chat]:
     return _job(body, [chat_prompt(body.get("messages"), body)])
 
 
+def read_completion(body: JsonObject) -> Job[Prompt]:
+    if body.get("suffix") is not None:
+        raise uncountable("suffix", "models that take one render it in a form of their own")
+    output = OutputAsk(
+        "max_tokens",
+        integer(body, "max_tokens"),
+        unset_means=16,
+        floor=integer(body, "min_tokens") or 0,
+    )
+    prompts = plain_prompts(body, "prompt")
+    return Job(prompts, "prompt", output, truncation(body, prompts), body.get("model"))
+
+
 def read_batch(body: JsonObject) -> Job[Chat]:
     conversations = body.get("messages")
     if not (isinstance(conversations, list) and conversations):
@@ -45,14 +59,9 @@ def read_batch(body: JsonObject) -> Job[Chat]:
 
 def chat_prompt(messages: Any, options: JsonObject) -> Chat:
     """The /tokenize request that renders as the chat route does."""
-    request = {
-        name: value
-        for name, value in options.items()
-        if name in _RENDERED_FIELDS and value is not None
-    }
+    request = {k: v for k, v in options.items() if k in _RENDERED_FIELDS and v is not None}
     check_legacy_fields(options, objects(messages, "messages"))
-    turns = enumerate(messages)
-    request["messages"] = [_message(message, index) for index, message in turns]
+    request["messages"] = [_message(message, index) for index, message in enumerate(messages)]
     if request.get("tools") == []:
         del request["tools"]  # Chat reads it as None, and templates can tell the two apart.
     if not isinstance(request.get("chat_template_kwargs", {}), dict):

@@ -37,10 +37,8 @@ class Support:
 
 
 def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
-    given, tools = (
-        responses_input(body),
-        objects(body["tools"], "tools") if body.get("tools") else [],
-    )
+    given = responses_input(body)
+    tools = objects(body["tools"], "tools") if body.get("tools") else []
     with in_the_form_of("Responses", "input"):
         items, tools = _settle_tools(given, tools, support)
         messages = _messages(body.get("instructions"), items)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from admission.backends.vllm.readers.fields import truncation
 from admission.backends.vllm.readers.pooling import padding_slack
 from admission.core.errors import invalid, uncountable
-from admission.core.inputs import Truncation
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
 from admission.core.server import Api
+from admission.tokenizer.prompts import Text
 from admission.wire import envelopes
 from admission.wire.reading import integer, texts
 
@@ -67,10 +68,11 @@ def _job(body: JsonObject, query_field: str, document_field: str) -> Job[Scoring
         raise invalid("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
     if body.get("instruction") is not None:
         kwargs = {"instruction": body["instruction"], **kwargs}
+    longest = max(queries.texts, key=len) + max(documents.texts, key=len)
     return Job(
         [Scoring(queries, documents, kwargs)],
         document_field,
-        truncation=_truncation(body, queries, documents),
+        truncation=truncation(body, [Text(longest, True)]),
         model=body.get("model"),
         slack=padding_slack(body),
         trims_parts=bool(queries.keep or documents.keep),
@@ -84,15 +86,6 @@ def _side(body: JsonObject, field: str, cut_by: str) -> Side:
     if any(isinstance(item, dict) and "content" in item for item in items):
         raise uncountable(field, "a model that scores images renders them in a form of its own")
     return Side(field, texts(value, field, MAX_INPUTS), cut_by, integer(body, cut_by) or 0)
-
-
-def _truncation(body: JsonObject, queries: Side, documents: Side) -> Truncation | None:
-    keep = integer(body, "truncate_prompt_tokens")
-    if keep is None:
-        return None
-    longest = max(map(len, queries.texts)) + max(map(len, documents.texts))
-    side = None if body.get("truncation_side") is None else ("truncation_side", longest)
-    return Truncation("truncate_prompt_tokens", keep, side)
 
 
 RERANK_API = Api(
