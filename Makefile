@@ -23,8 +23,9 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
-test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
-	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py
+test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready .venv-templates
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py \
+		tests/real/test_unread_vllm.py tests/real/test_images.py
 
 # Against the kserve package, which brings an older vLLM. 9 GB.
 test-kserve: .venv/dev .venv-kserve/ready
@@ -32,10 +33,10 @@ test-kserve: .venv/dev .venv-kserve/ready
 
 # Against Ollama and llama.cpp, old and new. Needs micromamba, which takes them from conda-forge.
 GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.cpp-5649
-test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
+test-gguf: .venv/dev .venv-templates $(GGUF_SERVERS:%=.venv-gguf/%)
 	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py \
-		tests/real/test_recordings.py
+		tests/real/test_recordings.py tests/real/test_unread_gguf.py
 
 # Needs systemd-analyze and promtool on PATH.
 test-deploy: .venv/dev .venv-tools/ready
@@ -66,6 +67,9 @@ soak: .venv/dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES)
 	touch $@
+
+.venv-templates: | .venv/dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ trl==1.20.0
 
 .venv-gguf/%:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge '$(subst -,=,$*)=cpu*'

@@ -101,7 +101,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     parser = _Parser(prog=_PROGRAM)
     commands = parser.add_subparsers(dest="command")
     _add_settings(command("serve", prog=_PROGRAM))
-    _add_settings(command("doctor"))
+    (doctor := command("doctor")).add_argument("--model", metavar="NAME", help="Model to test")
+    _add_settings(doctor)
     add = command("demo").add_argument
     add("--keep", action="store_true", help="Go on serving, and print curl lines to try.")
 
@@ -173,7 +174,7 @@ def _run(command: str, options: dict[str, Any]) -> int:
     if command == "doctor":
         from admission.commands.doctor import doctor
 
-        return system.run(doctor(settings))
+        return system.run(doctor(settings, options.get("model")))
     if command != "serve":
         return _run_on_files(command, settings, options)
     from admission.server.lifecycle import serve

@@ -15,16 +15,19 @@ from admission.config.rules import Rules
 from admission.config.settings import Cap, Settings
 from admission.core.count import NO_COUNT, Count
 from admission.core.errors import Refusal, Unguardable, invalid, not_guarded, uncountable
-from admission.core.facts import Lesson
+from admission.core.facts import taught
 from admission.core.inputs import check_length, check_total, check_truncation
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
 from admission.core.limits import UNLIMITED, Limits
 from admission.core.output import OutputAsk, OutputLimit, decide_output, write_limit
 from admission.core.server import Cuts, Endpoint, Measure, Tally
+from admission.core.unread import Unread, check_unread, places
 from admission.core.verdict import Admit, Refuse, Verdict
 from admission.ledger import fingerprint
+from admission.reach import find_unread
 from admission.tokenizer.local import LocalTokenizer
+from admission.wire.skeleton import Skeleton, skeletons
 
 Prompt = TypeVar("Prompt")
 
@@ -80,7 +83,7 @@ class Gate:
         job, tally = await self._read(route, endpoint, request)
         if tally is None:
             return Admit(request.body)
-        count = NO_COUNT
+        count, unread = NO_COUNT, list[Unread]()
         try:
             with _holding(request, tally.weight):
                 measure = await tally.finish()
@@ -90,12 +93,14 @@ class Gate:
                 if measure.check:
                     await measure.check(limits)
             output, body = _apply_rules(job, count, limits, measure), request.body
+            unread = await _unread(endpoint, request, measure)
+            check_unread(unread, self.rules.settings.allow_unread)
             if output and job.output:
                 rewrite = partial(_with_limit, endpoint, request, job.output, output)
                 body = await _work_on(request, rewrite)
         except Refusal as refusal:
-            return Refuse(refusal.renaming(job.renamed).detached(), count)
-        return Admit(body, count, endpoint.identity, output, endpoint.may_cut(job))
+            return Refuse(refusal.renaming(job.renamed).detached(), count, places(unread))
+        return Admit(body, count, endpoint.identity, output, endpoint.may_cut(job), places(unread))
 
     async def _read(
         self, route: Route, endpoint: Endpoint[Prompt], request: Request
@@ -110,15 +115,10 @@ class Gate:
             tally = endpoint.count(job, self._caller(route, request, job.model))
             return replace(job, prompts=()), tally
 
-        while True:
-            try:
-                return await _work_on(request, read)
-            except Lesson as lesson:
-                learn = lesson.learn
-            except Unguardable as why:
-                raise not_guarded(route.path, str(why)) from None
-            # Out here the exception is gone, and the parsed body with it.
-            await learn(request.caller)
+        try:
+            return await taught(partial(_work_on, request, read), request.caller)
+        except Unguardable as why:
+            raise not_guarded(route.path, str(why)) from None
 
     def _caller(self, route: Route, request: Request, model: str | None) -> Caller:
         caller, (cap, total_cap) = request.caller, self.rules.caps(request.cap)
@@ -163,6 +163,18 @@ async def _work_on(request: Request, work: Callable[[], workers.Result]) -> work
     """Run work that parses the body, if there is the memory for it."""
     with _holding(request, parsing_charge(len(request.body))):
         return await workers.run(len(request.body), work)
+
+
+async def _unread(endpoint: Endpoint[Prompt], request: Request, measure: Measure) -> list[Unread]:
+    def outline() -> list[Skeleton]:
+        body = endpoint.parse(request.body, request.content_type)
+        return list(skeletons(body, endpoint.api.content))
+
+    made = await _work_on(request, outline) if endpoint.show else []
+    with _holding(request, sum(skeleton.weight for skeleton in made)):
+        return await find_unread(
+            endpoint, made, replace(request.caller, is_client=True), measure.template
+        )
 
 
 def _parse(route: Route, request: Request) -> JsonObject:

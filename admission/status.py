@@ -12,6 +12,7 @@ from admission.gate import Gate
 _SHOWN_SETTINGS = (
     "default_max_tokens",
     "excess_max_tokens",
+    "allow_unread",
     "max_body_bytes",
     "max_inflight",
     "max_buffered_bytes",

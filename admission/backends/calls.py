@@ -53,6 +53,8 @@ class CountingCalls:
             return Refusal(Code.INVALID_REQUEST, message, server_status=403)
         if answer.status in (401, 403) and (self._client.credentials or not caller.brings_key):
             return self.failed(path, f"answered {answer.status}; check --upstream-api-key")
+        if answer.status == 503:
+            return Refusal(Code.OVERLOADED, f"{self.origin} answered 503 when asked for a count")
         if not 400 <= answer.status < 500:
             return self.failed(path, f"answered {answer.status}")
         return Refusal(

@@ -56,6 +56,8 @@ _READERS: dict[str, Read[Prompt]] = {api.name: read for api, read in READERS.ite
     "/api/embeddings": lambda body: pooling.read({"input": body.get("prompt")}),
     "/completion": chat.read_completion,
 }
+# The others are only estimated, by a reading that leaves some fields out.
+_AS_VLLM = {api.name for api in READERS}
 
 
 def without_a_server(site: Site) -> Server:
@@ -73,9 +75,17 @@ def without_a_server(site: Site) -> Server:
     engine = Tokenizing(PromptCounter(None, site.tokenizer), windows({}, length))
     readable = [api for api in reversed(COUNTED_APIS) if api.name in _READERS]
     listed: list[Endpoint[Any]] = [
-        *(make(api, roughly(_READERS[api.name]), engine.count) for api in readable),
-        make(scoring.RERANK_API, roughly(scoring.read_rerank), count_pairs),
-        make(scoring.SCORE_API, roughly(scoring.read_score), count_pairs),
+        *(
+            make(
+                api,
+                roughly(_READERS[api.name]),
+                engine.count,
+                engine.show if api.name in _AS_VLLM else None,
+            )
+            for api in readable
+        ),
+        make(scoring.RERANK_API, roughly(scoring.read_rerank), count_pairs, None),
+        make(scoring.SCORE_API, roughly(scoring.read_score), count_pairs, None),
     ]
     routes = rows(*listed, invoking(make, listed, lambda: True))
     server = Server(

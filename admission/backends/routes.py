@@ -62,10 +62,10 @@ class Router:
 
 
 def _posted(server: Server, raw_path: str) -> Row:
-    """Of the rows that match, the strictest wins, and then the longest."""
+    """Of the rows that match, the strictest wins, and then one for this very path."""
     path = normalised(raw_path)
     matching = (one for one in server.routes if one != "*" and matches(one, raw_path, path))
-    found = [server.routes[one] for one in sorted(matching, key=len, reverse=True)]
+    found = [server.routes[one] for one in sorted(matching, key=raw_path.__ne__)]
     if strict := [row for kind in (Endpoint, Closed) for row in found if isinstance(row, kind)]:
         return strict[0]
     if foreign := known_api(raw_path) or known_closed(raw_path):

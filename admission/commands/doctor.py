@@ -6,11 +6,12 @@ from rich.console import Console
 from rich.text import Text
 
 from admission.backends.kinds import known_api
+from admission.commands.blindspots import blind_spots
 from admission.config.certificate import load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
 from admission.core.errors import BadSetting, Refusal
-from admission.core.jsonbody import encode
+from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Finding, Server
 from admission.core.verdict import summary
@@ -22,9 +23,9 @@ _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 _REQUEST_SECONDS = 60
 
 
-async def doctor(settings: Settings) -> int:
+async def doctor(settings: Settings, model: str | None) -> int:
     async with open_gate(settings) as gate:
-        findings = [*await _examine(gate), *_certificate(settings)]
+        findings = [*await _examine(gate, model), *_certificate(settings)]
     console = Console(soft_wrap=True)
     for level, subject, text in findings:
         console.print(
@@ -33,7 +34,7 @@ async def doctor(settings: Settings) -> int:
     return 1 if any(finding.level == "FAIL" for finding in findings) else 0
 
 
-async def _examine(gate: Gate) -> list[Finding]:
+async def _examine(gate: Gate, model: str | None) -> list[Finding]:
     await gate.watch.look()
     settings, state = gate.rules.settings, gate.watch.state
     server, findings = state.server, []
@@ -45,12 +46,13 @@ async def _examine(gate: Gate) -> list[Finding]:
         findings += _hardware(gate, server)
     if state.reason:
         return [*findings, Finding("FAIL", "chain", state.reason)]
-    findings += _cap(gate, server)
+    named = {"model": model} if model else server.first_model
+    findings += [*await blind_spots(gate, server, named), *_cap(gate, server)]
     if settings.shadow:
         findings.append(Finding("note", "shadow", "--shadow is on, so nothing will be refused"))
     for path in filter(known_api, settings.pass_):
         findings.append(Finding("note", "pass", f"{path} can be counted, but --pass opens it"))
-    return [*findings, await _tiny_request(gate, server)]
+    return [*findings, await _tiny_request(gate, server, named)]
 
 
 def _certificate(settings: Settings) -> Iterator[Finding]:
@@ -100,14 +102,14 @@ def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
         )
 
 
-async def _tiny_request(gate: Gate, server: Server) -> Finding:
+async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Finding:
     """Try the routes in turn, since a model may have no chat template, or may only embed."""
     failures = []
     for pattern, endpoint in server.endpoints.items():
         api, path = endpoint.api, pattern.rstrip("*")
         if not (api.sample and path.endswith(api.name)):
             continue
-        payload = encode(server.first_model | api.sample)
+        payload = encode(model | api.sample)
         verdict = await gate.judge(gate.route("POST", path), Request(payload))
         if not (count := verdict.count):
             failures.append(f"{path}: {summary(verdict)['message']}")

@@ -23,6 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from yarl import URL
 
+from admission.core.unread import Place
 from admission.logs import Level
 
 
@@ -49,6 +50,10 @@ def _split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int) else value
+
+
+def _split_each(value: Any) -> Any:
+    return _split_commas(",".join(map(str, value)) if isinstance(value, list) and value else value)
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -92,6 +97,7 @@ Lengths = Annotated[tuple[Positive, ...], BeforeValidator(_split_commas)]
 Paths = Annotated[
     tuple[Annotated[str, AfterValidator(_rooted)], ...], BeforeValidator(_split_commas)
 ]
+Places = Annotated[tuple[Place, ...], BeforeValidator(_split_each)]
 Pattern = Annotated[re.Pattern[str], WrapValidator(_pattern)]
 Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
@@ -174,6 +180,11 @@ class Settings(BaseSettings):
 
     on_count_mismatch: Literal["withhold", "warn"] = _setting(
         "withhold", "HOW", "For an answer that may be from a cut prompt: withhold or warn"
+    )
+    allow_unread: Annotated[Places, NoDecode] = _setting(
+        (),
+        "PLACE",
+        f"Admit text that the model never sees in this place; repeatable: {', '.join(Place)}",
     )
     logits_processor_pattern: Pattern | None = _setting(None, "REGEX", "Logits processors to allow")
     pass_: Annotated[Paths, NoDecode] = _setting(

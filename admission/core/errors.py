@@ -134,12 +134,6 @@ def uncountable(param: str, why: str) -> Refusal:
     return Refusal(Code.UNCOUNTABLE, f"`{param}` cannot be counted: {why}.", param=param)
 
 
-def dropped(param: str, what: str, mend: str) -> Refusal:
-    """The server would leave out something that the client sent for the model to read."""
-    message = f"The server would drop `{param}` unread: {what}. {mend}"
-    return Refusal(Code.TRUNCATION_REFUSED, message, param=param)
-
-
 class Unguardable(Exception):
     """An endpoint has learnt that it cannot be counted on this server. It holds the reason."""
 

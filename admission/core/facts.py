@@ -61,3 +61,14 @@ class Facts:
         if fact is _UNKNOWN:
             raise Lesson(lambda caller: self.learn(key, lambda: ask(caller)))
         return fact
+
+
+async def taught(attempt: Callable[[], Awaitable[Fact]], caller: Caller) -> Fact:
+    """Try again after each Lesson."""
+    while True:
+        try:
+            return await attempt()
+        except Lesson as lesson:
+            learn = lesson.learn
+        # Out here the exception is gone, and the parsed body with it.
+        await learn(caller)

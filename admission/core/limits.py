@@ -8,6 +8,8 @@ from typing import NamedTuple
 MAX_PROMPTS = 1024
 # The bound on the texts of one request that embeds, classifies or scores.
 MAX_INPUTS = 16384
+# The bound on the messages, parts and other texts of one conversation.
+MAX_TEXTS = 100_000
 # Stands for a limit that is not set.
 UNLIMITED = sys.maxsize
 

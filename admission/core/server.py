@@ -1,6 +1,6 @@
 """A running server as a value: a frozen table that says what is done with each path."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -60,6 +60,8 @@ class Identity:
     # What it said of itself when it was found. Other signs are another server's.
     signs: object
     facts: Facts = field(default_factory=Facts)
+    # Which texts of each skeleton reach the prompt. They are many, so they are kept apart.
+    shapes: Facts = field(default_factory=lambda: Facts(most=256))
 
 
 class Cuts(Flag):
@@ -83,6 +85,8 @@ class Measure:
     check: Callable[[Limits], Awaitable[None]] | None = None
     # Names the prompt at an index, where the job's field and that index would not.
     label: Callable[[int], str] | None = None
+    # It changes with the model's template, where that can change under one identity.
+    template: Hashable = None
 
 
 class Tally(NamedTuple):
@@ -103,6 +107,9 @@ class Endpoint(Generic[Prompt]):
     parse: Callable[[bytes, str], JsonObject]
     read: Callable[[JsonObject], Job[Prompt]]
     count: Callable[[Job[Prompt], Caller], Tally]
+    # Gives the prompts as the model would see them, and runs nothing. None where no text can be
+    # left out, or where the server offers no way to tell.
+    show: Callable[[Job[Prompt], Caller], Awaitable[str]] | None
     cuts: Cuts
     # Raises if a reply shows a cut by anything but a short bill.
     vet: Callable[[Count, bytes], None] | None = None
@@ -180,6 +187,8 @@ class Server:
     # Further entries for /admission/limits, each with its source.
     limits: Mapping[str, tuple[int | None, str]] = field(default_factory=dict)
     counter: Counter | None = None
+    # Whether it can be asked what its template prints.
+    shows_prompts: bool = True
 
     @property
     def endpoints(self) -> dict[str, Endpoint[Any]]:

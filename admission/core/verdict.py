@@ -7,6 +7,7 @@ from admission.core.errors import Refusal
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.server import Identity
+from admission.core.unread import Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Admit:
     output: OutputLimit | None = None
     # The request or the server allows a cut, so the reply is checked before it is passed on.
     may_cut: bool = False
+    # Where it has text that the model will not read.
+    unread: tuple[Place, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,7 @@ class Refuse:
 
     refusal: Refusal
     count: Count = NO_COUNT
+    unread: tuple[Place, ...] = ()
 
 
 Verdict = Admit | Refuse
@@ -47,4 +51,5 @@ def summary(verdict: Verdict) -> JsonObject:
         "limit": refusal.limit if refusal else None,
         "over": refusal.over if refusal else None,
         "message": refusal.message if refusal else None,
+        "unread": list(verdict.unread),
     }

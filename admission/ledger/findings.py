@@ -52,10 +52,15 @@ class Findings:
         return self.run.refusals()
 
     @property
+    def unread(self) -> dict[str, int]:
+        return {place: len(keys) for place, keys in sorted(self.run.unread_places.items())}
+
+    @property
     def remarks(self) -> dict[str, int]:
         return {
             "Whole answers that the server's reported usage confirmed": self.run.confirmed(),
             "Answers that stopped at their output limit": self.run.hit_output_limit,
+            **{f"Prompts with unread text in `{place}`": n for place, n in self.unread.items()},
         }
 
     @property
@@ -113,6 +118,7 @@ class Findings:
             **self.tally,
             "confirmed": self.run.confirmed(),
             "hit_output_limit": self.run.hit_output_limit,
+            "unread": self.unread,
             "refusals": [asdict(one) for one in self.refusals],
             "sizes": sizes.percentiles(self.sizes),
             "cap": self.cap,

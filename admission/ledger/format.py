@@ -38,6 +38,7 @@ class RequestLine(TypedDict):
     tokens: Sequence[int]
     total: int | None
     exact: bool | None
+    unread: NotRequired[Sequence[str]]
     code: NotRequired[str]
     limit: NotRequired[int | None]
     over: NotRequired[int | None]

@@ -1,6 +1,6 @@
 """What became of each distinct prompt of a run, gathered from its ledgers in little memory."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -48,6 +48,8 @@ class Outcomes:
         self.settings: list[JsonObject] = []
         self.first_time = self.last_time = ""
         self._prompts: dict[int, int] = {}
+        # The prompts that were forwarded with unread text, by its place.
+        self.unread_places = defaultdict[str, set[int]](set)
         self._refusals: dict[int, Refused] = {}
         # Rotation can part a request from its result, and files can be given in any order.
         self._awaiting: dict[tuple[str, int], _Sent] = {}
@@ -124,6 +126,8 @@ class Outcomes:
             refused = Refused(line["id"], line.get("code"), size or None, *over)
             self._refusals[keys[sizes.index(size)]] = refused
         if line["verdict"] in ("admitted", "shadowed", "forwarded"):
+            for place in line.get("unread", ()):
+                self.unread_places[str(place)].update(keys)
             if line["verdict"] == "forwarded":
                 self._mark(keys, _UNCOUNTED)
             self._awaiting[line["run"], line["n"]] = _Sent(

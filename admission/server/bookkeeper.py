@@ -90,6 +90,8 @@ class Bookkeeper:
             "total": count.total if count else None,
             "exact": count.exact if count else None,
         }
+        if exchange.unread:
+            line["unread"] = exchange.unread
         if refusal := exchange.refusal or exchange.objection:
             line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
         return line

@@ -14,6 +14,7 @@ from admission.core.errors import Refusal
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.server import Api
+from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
 from admission.server.auth import Sender
 from admission.wire.replies import Answered
@@ -56,6 +57,10 @@ class Exchange:
         return self.verdict.count if self.verdict else NO_COUNT
 
     @property
+    def unread(self) -> tuple[Place, ...]:
+        return self.verdict.unread if self.verdict else ()
+
+    @property
     def billed(self) -> int | None:
         return self.answer.bill if self.answer else None
 
@@ -93,6 +98,8 @@ class Exchange:
                 headers["X-Admission-Exact"] = "false"
         if self.sent_at is not None and (objection := self.objection):
             headers["X-Admission-Shadow-Code"] = objection.code.value
+        if self.unread:
+            headers["X-Admission-Unread"] = ",".join(self.unread)
         if self.written:
             headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers

@@ -37,6 +37,7 @@ class Metrics(Collector):
         self.client_requests = counter("client_requests", "By named client.", "client", "verdict")
         self.output_limits = counter("output_limits", "Output limits written.", "route", "action")
         self.uncounted_posts = counter("uncounted_posts", "POSTs forwarded with no count.", "route")
+        self.unread = counter("unread", "Requests with text that goes unread.", "route", "place")
         self.mismatches = counter("count_mismatches", "Usage that differs from the count.", "route")
         for api in COUNTED_APIS:  # an alert on an increase misses a series that first appears at 1
             self.mismatches.labels(api.name)

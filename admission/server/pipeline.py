@@ -99,7 +99,7 @@ class Pipeline:
         """Under --shadow it is only noted."""
         if not self._gate.rules.settings.shadow:
             raise refusal
-        exchange.verdict = Refuse(refusal.detached(), exchange.count)
+        exchange.verdict = Refuse(refusal.detached(), exchange.count, exchange.unread)
 
     async def _confirm(self, exchange: Exchange, route: Route, verdict: Verdict) -> None:
         if isinstance(verdict, Admit) and verdict.identity:

@@ -17,6 +17,8 @@ def record(exchange: Exchange, metrics: Metrics) -> None:
         metrics.client_requests.labels(exchange.sender.name, outcome).inc()
     if count and outcome != "checked":
         metrics.prompt_tokens.labels(route).observe(count.longest)
+        for place in exchange.unread:
+            metrics.unread.labels(route, place.value).inc()
         if output:
             metrics.output_limits.labels(route, output.action).inc()
     if exchange.count_seconds is not None:
@@ -39,6 +41,7 @@ def record(exchange: Exchange, metrics: Metrics) -> None:
         prompt_tokens=count.longest if count else None,
         total_tokens=count.total if count else None,
         exact=False if count and not count.exact else None,
+        unread=exchange.unread or None,
         billed_tokens=exchange.billed,
         max_tokens=output and output.tokens,
         limit=refusal and refusal.limit,

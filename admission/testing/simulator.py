@@ -44,12 +44,15 @@ class SimulatedVllm:
 
     def prompts(self, body: JsonObject) -> list[list[int]]:
         render = partial(self.tokenizer.apply_chat_template, add_generation_prompt=True)
-        text = render(body["messages"], tokenize=False) if "messages" in body else body["prompt"]
+        turns = [{"content": "", **turn} for turn in body.get("messages", ())]
+        text = render(turns, tokenize=False) if turns else body["prompt"]
         return [self.tokenizer.encode(text)]
 
     def tokenize(self, body: JsonObject) -> JsonObject:
         (ids,) = self.prompts(body)
-        return {"count": len(ids), "max_model_len": self.max_model_len, "tokens": ids}
+        reply = {"count": len(ids), "max_model_len": self.max_model_len, "tokens": ids}
+        spelled = body.get("return_token_strs") and self.tokenizer.convert_ids_to_tokens(ids)
+        return reply | {"token_strs": spelled}
 
     def generate(self, body: JsonObject) -> JsonObject:
         labels = body.get("logprob_token_ids") or []

@@ -34,6 +34,8 @@ async def ollama(aiohttp_raw_server):
 
     async def answer(request):
         if request.path == NATIVE and (body := await request.json()).get("messages"):
+            if body.get("_debug_render_only"):
+                return web.json_response({"_debug_info": {"rendered_template": str(body)}})
             server.chats.append(body)
             if server.replies:
                 reply, status = server.replies.pop(0)
@@ -103,12 +105,6 @@ async def test_a_preflight_on_a_release_that_has_just_been_swapped_in_is_not_bel
     assert [sent["truncate"] for sent in ollama.chats] == [False]
 
 
-async def test_the_old_form_of_tools_is_refused_on_ollama_too(serve, ollama):
-    assert (
-        await (await serve(ollama)).post(CHAT, chat(functions=[{}]))
-    ).code == "truncation_refused"
-
-
 async def test_an_ollama_reply_that_is_billed_below_its_preflight_is_withheld(serve, ollama):
     ollama.replies = [({"prompt_eval_count": size}, 200) for size in (10, 9)]
     assert (await (await serve(ollama)).post(NATIVE, chat())).outcome == (502, "count_mismatch")
@@ -134,7 +130,7 @@ async def test_sglang_has_its_own_length_and_its_own_reading(serve, vllm):
     assert [reply.status for reply in replies] == [200, 422]
     sent = chat(messages=[{"role": "assistant", "reasoning_content": "So."}], tool_choice="none")
     await proxy.post(CHAT, sent | {"add_generation_prompt": False})
-    assert vllm.received("/tokenize")[-1].json == sent
+    assert vllm.counted()[-1].json == sent
     assert (await proxy.post(CHAT, chat(input_ids=[1]))).code == "uncountable"
     for method in "POST", "PUT":
         assert (await proxy.send(method, "/generate", b"{}")).code == "route_not_guarded"

@@ -64,11 +64,10 @@ def test_a_cap_above_what_the_shim_or_the_model_takes_is_only_a_note(start, vllm
         assert f"note cap        {takes + 1} is above the {takes} tokens" in said
 
 
-def test_a_template_that_prints_no_tools_and_an_old_release_are_noted(vllm):
+def test_an_old_release_is_noted(vllm):
     vllm.answer("/version", {"version": "0.28.0"})
     done = run("doctor", "--upstream", vllm.url)
     assert done.returncode == 0
-    assert "note template   the chat template never prints tools" in done.stdout
     assert "note version    vLLM 0.28 is older than 0.32" in done.stdout
 
 

@@ -38,7 +38,7 @@ class Chain:
     def body(self, path, size=FITS, **how):
         """Each is another prompt, so that the ledger tells them apart."""
         self._sent += 1
-        text = f"{words(size - 3)}{self._sent % 1000:03}"
+        text = " ".join("ab"[at == self._sent % size] for at in range(size))
         return request_for(path, text, switches=self.server.switches, **how)
 
     def each_way(self):
@@ -149,10 +149,12 @@ async def test_a_200_that_holds_no_answer_is_not_whole(chain, monkeypatch):
     assert "whole" not in (await chain.outcomes())[0]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(chain, monkeypatch, stream):
+@pytest.mark.parametrize(("stream", "during"), [(False, True), (True, True), (False, False)])
+async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(
+    chain, monkeypatch, stream, during
+):
     def restart_once_counted(seen):
-        if words(FITS // 2).encode() in seen.body:
+        if during and words(FITS // 2).encode() in seen.body:
             chain.server.restart(LOWER)
 
     async def judge_and_restart(route, request):
@@ -164,7 +166,9 @@ async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(chain, monkey
     monkeypatch.setattr(chain.proxy.gate, "judge", judge_and_restart)
     chain.server.afterwards = restart_once_counted
     reply = await chain.post(path, stream=stream)
-    assert (reply.status != 200, chain.server.cuts) == (True, 0)
+    # Ollama has no sign of a restart but the count itself, so there only the bill can show one.
+    assert reply.status != 200
+    assert chain.server.cuts == 0 or (chain.kind, during) == ("ollama", False)
 
 
 async def test_a_restart_to_a_higher_limit_leaves_no_false_refusal(chain):
@@ -178,8 +182,8 @@ async def test_a_restart_to_a_higher_limit_leaves_no_false_refusal(chain):
         await soon(fits, patience=10)
 
 
-@pytest.mark.parametrize("status", [404, 429])
-async def test_one_stray_error_does_not_stick(chain, serve, monkeypatch, status):
+@pytest.mark.parametrize(("status", "times"), [(404, 1), (429, 1), (429, 2)])
+async def test_a_stray_error_does_not_stick(chain, serve, monkeypatch, status, times):
     async def answers():
         return (await proxy.post(path, chain.body(path))).status == 200
 
@@ -192,7 +196,7 @@ async def test_one_stray_error_does_not_stick(chain, serve, monkeypatch, status)
         needed_by = {seen.path: path for seen in chain.server.seen} | needed_by
     await chain.proxy.stop_watching()
     for called, path in needed_by.items():  # noqa: B007
-        chain.server.answer_once(called, status)
+        chain.server.answer_briefly(called, status, times)
         proxy = await serve(chain.server)
         assert (await proxy.limits())["server"] == chain.kind, called
         await soon(answers, patience=10)

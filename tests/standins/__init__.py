@@ -21,7 +21,11 @@ STAND_INS = {
     "vllm": {"vllm": partial(Scorer, "paired", model=MODEL), "vllm-tokenizer": _counted_locally},
     "shim": {"shim": Shim},
     "ollama": {"ollama": Ollama},
-    "llama.cpp": {"llama.cpp-9222": LlamaCpp, "llama.cpp-5649": partial(LlamaCpp, build=5649)},
+    "llama.cpp": {
+        "llama.cpp-9222": LlamaCpp,
+        "llama.cpp-5649": partial(LlamaCpp, build=5649),
+        "llama.cpp-start-token": partial(LlamaCpp, adds_start_token=True),
+    },
     "sglang": {"sglang": Sglang},
     "kserve": {"kserve": KServe},
     "generic": {"generic": Generic},

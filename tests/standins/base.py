@@ -128,11 +128,13 @@ class StandIn(Endpoint):
 
         self.instead[path] = handler
 
-    def answer_once(self, path, status):
+    def answer_briefly(self, path, status, times=1):
         async def handler(request):
-            del self.instead[path]
+            if not next(left):
+                del self.instead[path]
             return web.Response(status=status)
 
+        left = reversed(range(times))
         self.instead[path] = handler
 
     def start(self):

@@ -13,10 +13,11 @@ from tests.support.servers import tokenizer
 
 
 class LlamaCpp(StandIn):
-    def __init__(self, max_model_len, build=9222, template=None):
+    def __init__(self, max_model_len, build=9222, template=None, adds_start_token=False):
         super().__init__(max_model_len)
         self.is_new = build == 9222
         self.template = template
+        self.adds_start_token = adds_start_token
 
     def pages(self):
         return {
@@ -33,7 +34,7 @@ class LlamaCpp(StandIn):
         }
         return (newer if self.is_new else {}) | {
             "/apply-template": lambda body: {"prompt": self._render(body)},
-            "/tokenize": lambda body: {"tokens": self._encode(body.get("content", []))},
+            "/tokenize": self._tokenize,
             "/completion": self._native,
             "/v1/completions": lambda body: openai_reply(body, *self._run(body)),
             "/v1/chat/completions": lambda body: openai_reply(body, *self._run(body)),
@@ -46,7 +47,7 @@ class LlamaCpp(StandIn):
         if body.get("system"):
             turns = [{"role": "system", "content": body["system"]}, *turns]
         text = tokenizer(MODEL).apply_chat_template(
-            [{**turn, "content": _text(turn.get("content"))} for turn in turns],
+            [{**turn, "content": _text(turn.get("content")), "reasoning": None} for turn in turns],
             chat_template=self.template,
             tools=body.get("tools"),
             tokenize=False,
@@ -54,8 +55,13 @@ class LlamaCpp(StandIn):
         )
         return text if self.is_new else text.removesuffix("\n")
 
-    def _encode(self, content):
-        return tokenizer(MODEL).encode(content) if isinstance(content, str) else content
+    def _tokenize(self, body):
+        return {"tokens": self._encode(body.get("content", []), body.get("add_special"))}
+
+    def _encode(self, content, special=True):
+        if not isinstance(content, str):
+            return content
+        return [1] * bool(special and self.adds_start_token) + tokenizer(MODEL).encode(content)
 
     def _ids(self, body):
         return self._encode(body["prompt"] if "prompt" in body else self._render(body))

@@ -11,7 +11,7 @@ class _CutsUnasked(Vllm):
     keeps = property(lambda self: self.max_model_len - 1)
 
     def tokenize(self, body):
-        return super().tokenize(body | {"only counted": True})
+        return super().tokenize(body | {"only counted": True, "return_token_strs": False})
 
     def cut(self, ids, body):
         if "only counted" in body:

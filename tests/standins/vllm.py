@@ -25,6 +25,12 @@ class Vllm(StandIn, SimulatedVllm):
         # The length of each prompt that it has run.
         self.ran = []
 
+    def counted(self):
+        """The calls to /tokenize, but for those that render a skeleton."""
+        return [
+            seen for seen in self.received("/tokenize") if b"return_token_strs" not in seen.body
+        ]
+
     def pages(self):
         return super().pages() | {"/version": {"version": self.version}}
 

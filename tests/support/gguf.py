@@ -4,16 +4,20 @@ import contextlib
 import json
 import os
 import subprocess
+import zlib
 from functools import cache
 
 from huggingface_hub import snapshot_download
+from ollama import Client
 
 from admission.testing.simulator import MODEL
+from tests.support import tinymodels
 from tests.support.proxy import ROOT, free_port
 from tests.support.real import serving
 
 HOME = ROOT / ".venv-gguf"
 CONTEXT = 512
+OLLAMAS = ["0.24.0"]
 _CONVERTER = "0.24.0"
 # It prints every part of a request, so that a translation which loses one is miscounted.
 _MODELFILE = """FROM {weights}
@@ -35,11 +39,26 @@ def ollama(version, context=CONTEXT):
         yield server
 
 
-def llama_cpp(build, *flags):
+def llama_cpp(build, *flags, model=None):
     program = HOME / f"llama.cpp-{build}/bin/llama-server"
     sizes = ["--ctx-size", 2 * CONTEXT, "--parallel", 2, "--threads", 1, "--threads-batch", 1]
-    served = ["--model", weights(), "--alias", "smol", "--host", "127.0.0.1", "--jinja"]
+    served = ["--model", model or weights(), "--alias", "smol", "--host", "127.0.0.1", "--jinja"]
     return serving([program, *served, *sizes, *flags], "/health")
+
+
+def tiny(write=tinymodels.write_llama, *arguments):
+    path = HOME / f"{write.__name__}-{zlib.crc32(repr(arguments).encode())}.gguf"
+    if not path.exists():
+        write(unfinished := path.with_suffix(f".{os.getpid()}"), *arguments)
+        unfinished.replace(path)
+    return path
+
+
+def create(server, name, *files, **fields):
+    """Make an Ollama model of GGUF files, or of the tiny one."""
+    client = Client(server.url)
+    blobs = {path.name: client.create_blob(path) for path in files or [tiny()]}
+    client.create(name, files=blobs, parameters={"num_thread": 1}, **fields)
 
 
 @cache

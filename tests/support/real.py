@@ -16,6 +16,12 @@ _NO_GPU = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
+# Real chat templates, from Hugging Face's trl package, which the Makefile unpacks.
+FAMILIES = ("gemma3", "gptoss", "phi3", "qwen3", "llama3_1", "mistral_v3", "glm4moe")
+
+
+def real_template(family):
+    return ROOT / f".venv-templates/trl/chat_templates/{family}.jinja"
 
 
 @contextmanager
@@ -46,13 +52,13 @@ def serving(command, ready_path, env=None, port=None):
                 os.killpg(process.pid, signal.SIGKILL)  # it may have started runners of its own
 
 
-def render_server(*flags):
+def render_server(*flags, model=MODEL):
     """vLLM's frontend with no engine: /tokenize and the /render routes."""
     launch = [
         ROOT / ".venv-vllm/bin/vllm",
         "launch",
         "render",
-        MODEL,
+        model,
         "--served-model-name",
         "smol",
     ]

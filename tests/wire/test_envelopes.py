@@ -6,12 +6,15 @@ import pytest
 from aiohttp import web
 
 from tests.support import agents
-from tests.support.faults import FAULTS, MESSAGES, RESPONSES, responses, tool_result
+from tests.support.faults import FAULTS, MESSAGES, RESPONSES, responses
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
 
 CUT = (422, "truncation_refused")
 CUSTOM = {"type": "custom", "name": "patch"}
+
+
+HI, HO = ({"type": "text", "text": text} for text in ("Hi", "Ho"))
 
 
 def after(**message):
@@ -22,33 +25,32 @@ def after(**message):
     ("path", "body", "part"),
     [
         (*FAULTS["sliced by characters"][:2], "truncation_side"),
-        (*FAULTS["a document in a result"][:2], "messages[2].content[0].content[0]"),
-        (*FAULTS["additional tools"][:2], "input[0]"),
-        (MESSAGES, tool_result({"type": "search_result"}), "messages[2].content[0].content[0]"),
-        (MESSAGES, chat(system=[{"type": "image", "source": {}}]), "system[0]"),
-        (MESSAGES, chat([{"type": "thinking", "thinking": "So."}]), "messages[0].content[0]"),
+        (*FAULTS["a document in a result"][:2], "messages[2].content[0].content[0].source.data"),
+        (MESSAGES, chat([{"type": "image", "data": "AAAA"}, HI]), "messages[0].content[0].data"),
         (CHAT, after(refusal="No."), "messages[0].refusal"),
-        (CHAT, after(function_call={"name": "f"}), "messages[0].function_call"),
-        (CHAT, after(role="user", reasoning="So."), "messages[0].reasoning"),
-        (CHAT, chat(functions=[{"name": "f"}]), "functions"),
-        (f"{CHAT}/batch", {"messages": [chat()["messages"]], "tools": [{}]}, "tools"),
-        (
-            RESPONSES,
-            responses([{"role": "assistant", "content": [{"refusal": "No."}]}]),
-            "input[0]",
-        ),
-        (
-            RESPONSES,
-            responses(tools=[{"type": "namespace", "name": "n", "tools": [CUSTOM]}]),
-            "tools",
-        ),
+        (RESPONSES, responses([{"role": "assistant", "content": [HI, HO]}]), "input[0].content[1]"),
     ],
-    ids=range(13),
+    ids=range(5),
 )
 async def test_content_that_the_server_would_drop_is_refused_by_name(proxy, vllm, path, body, part):
     reply = await proxy.post(path, body)
     assert (reply.outcome, f"`{part}`" in reply.message) == (CUT, True)
     assert not vllm.received(path)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        FAULTS["additional tools"][:2],
+        (CHAT, after(function_call={"name": "f"})),
+        (CHAT, chat(functions=[{"name": "f"}])),
+        (f"{CHAT}/batch", {"messages": [chat()["messages"]], "tools": [agents.LS]}),
+        (RESPONSES, responses(tools=[{"type": "namespace", "name": "n", "tools": [CUSTOM]}])),
+    ],
+    ids=range(5),
+)
+async def test_tools_that_the_server_would_drop_are_named(proxy, path, body):
+    assert (await proxy.verdict(path, body)).items() >= {"admit": True, "unread": ["tools"]}.items()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ async def test_what_agents_send_is_admitted(proxy, path, body):
 async def test_a_tool_search_is_counted_where_the_release_shows_it(serve, vllm, version, shown):
     vllm.answer("/version", {"version": version})
     await (await serve(vllm)).verdict(*FAULTS["tool search"][:2])
-    tools = vllm.received("/tokenize")[-1].json["tools"]
+    tools = vllm.counted()[-1].json["tools"]
     assert [tool["function"]["name"] for tool in tools] == shown
 
 
@@ -106,7 +108,7 @@ async def test_an_effort_is_left_for_a_tokenize_that_reads_it_to_map(serve, vllm
 
     vllm.instead["/tokenize"] = reading_effort
     await (await serve(vllm)).post(CHAT, chat(reasoning_effort="minimal"))
-    assert vllm.received("/tokenize")[-1].json == chat(reasoning_effort="minimal")
+    assert vllm.counted()[-1].json == chat(reasoning_effort="minimal")
 
 
 async def test_a_low_limit_on_tokenize_is_not_called_an_overflow(proxy, serve, vllm):

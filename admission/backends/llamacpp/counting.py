@@ -5,6 +5,7 @@ from functools import partial
 from urllib.parse import quote
 
 from admission.backends.calls import CountingCalls, are_ids, map_bounded
+from admission.backends.llamacpp.messages import as_chat
 from admission.backends.llamacpp.readers import Call
 from admission.core.count import Basis, Count
 from admission.core.errors import invalid
@@ -12,6 +13,8 @@ from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Measure, Tally
+from admission.wire.reading import in_the_form_of
+from admission.wire.skeleton import with_media_as_text
 
 SETTINGS = "default_generation_settings"
 
@@ -27,23 +30,34 @@ def count(calls: CountingCalls, job: Job[Call], caller: Caller) -> Tally:
         )
         if billed_by_one:
             counted = replace(counted, bills=range(min(counted.prompts), counted.total + 1))
-        return Measure(counted, await _window(calls, caller))
+        return await _measured(counted, calls, caller)
 
     # A rendered prompt comes back, and is sent again.
     return Tally(sum(len(one) * (1 if path == "/tokenize" else 6) for path, one in queries), finish)
 
 
-async def _window(calls: CountingCalls, caller: Caller) -> Window:
+async def show(calls: CountingCalls, job: Job[Call], caller: Caller) -> str:
+    (prompt,) = job.prompts
+    if prompt.path == "/tokenize":
+        return str(prompt.request["content"])
+    with in_the_form_of("Messages", "messages"):
+        chat = prompt.request if prompt.path == "/apply-template" else as_chat(prompt.request)
+    chat = chat | {"messages": with_media_as_text(chat["messages"])}
+    return str((await _ask(calls, "/apply-template", encode(chat), caller)).get("prompt"))
+
+
+async def _measured(count: Count, calls: CountingCalls, caller: Caller) -> Measure:
     """It is asked each time, since a router has one for each model."""
     model = caller.model
     path = f"/props?model={quote(model, safe='', errors='replace')}" if model else "/props"
-    settings = (await calls.ask(path, None, caller)).get(SETTINGS) or {}
+    props = await calls.ask(path, None, caller)
+    settings = props.get(SETTINGS) or {}
     if not isinstance(length := settings.get("n_ctx"), int) or length < 1:
         raise calls.failed("/props", "answered with no n_ctx")
     default = (settings.get("params") or {}).get("n_predict")
-    return Window(
-        length, default_output=default if isinstance(default, int) and default > 0 else None
-    )
+    default = default if isinstance(default, int) and default > 0 else None
+    template = hash(str(props.get("chat_template")))
+    return Measure(count, Window(length, default_output=default), template=template)
 
 
 async def _length(calls: CountingCalls, caller: Caller, query: tuple[str, bytes]) -> int:

@@ -10,13 +10,11 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
 from admission.core.output import OutputAsk
-from admission.wire.conversations import check_blocks, check_legacy_fields, responses_input
+from admission.wire.conversations import responses_input
 from admission.wire.reading import in_the_form_of, objects
 
 # The fields that limit the output. The first that holds a number wins.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
-_BLOCKS = ("text", "tool_use", "tool_result", "thinking", "redacted_thinking")
-_MESSAGES_READS = {"system": ("text",), "user": _BLOCKS, "tool_result": ("text",)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +26,6 @@ class Call:
 
 
 def read_chat(body: JsonObject) -> Job[Call]:
-    check_legacy_fields(body, objects(body.get("messages"), "messages"))
     return _conversation(body, body, "messages", _output(body, LIMIT_FIELDS, "max_tokens"))
 
 
@@ -43,7 +40,7 @@ def read_responses(body: JsonObject) -> Job[Call]:
 
 def read_messages(body: JsonObject) -> Job[Call]:
     _refuse_media(body.get("messages"), "messages", ("image",))
-    check_blocks(body, _MESSAGES_READS)
+    objects(body.get("messages"), "messages")
     prompts = [Call("/v1/messages/count_tokens", body)]
     ask = _output(body, ("max_tokens",), "max_tokens")
     return Job(prompts, "messages", ask, model=_model(body))

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from admission.core.errors import dropped, uncountable
+from admission.core.errors import uncountable
 from admission.core.jsonbody import JsonObject
-
-# The tools that a client defines and runs. Any other is built in, and merely not offered.
-_UNREAD_TOOLS = ("custom", "namespace")
 
 
 def as_chat(body: JsonObject, items: list[JsonObject]) -> JsonObject:
@@ -17,19 +14,19 @@ def as_chat(body: JsonObject, items: list[JsonObject]) -> JsonObject:
     if isinstance(body["input"], str):
         messages += items
     else:
-        for index, item in enumerate(items):
-            _add(messages, item, index)
+        for item in items:
+            _add(messages, item)
     chat = {
         key: value for key, value in body.items() if key not in ("input", "instructions", "tools")
     }
-    if tools := [_function(tool) for tool in body.get("tools") or () if _is_function(tool)]:
+    if tools := [_function(tool) for tool in body.get("tools") or () if tool["type"] == "function"]:
         chat["tools"] = tools
     if effort := (body.get("reasoning") or {}).get("effort"):
         chat["reasoning_effort"] = effort
     return {**chat, "messages": messages}
 
 
-def _add(messages: list[JsonObject], item: JsonObject, index: int) -> None:
+def _add(messages: list[JsonObject], item: JsonObject) -> None:
     kind = item.get("type", "message")
     if kind == "function_call_output":
         content = item["output"] if isinstance(item["output"], str) else _parts(item["output"])
@@ -40,20 +37,17 @@ def _add(messages: list[JsonObject], item: JsonObject, index: int) -> None:
     elif kind in ("message", "function_call", "reasoning"):
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
-        _add_to_turn(messages[-1], item, index)
+        _add_to_turn(messages[-1], item)
     else:
         raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
 
 
-def _add_to_turn(turn: JsonObject, item: JsonObject, index: int) -> None:
+def _add_to_turn(turn: JsonObject, item: JsonObject) -> None:
     if item.get("type") == "function_call":
         function = {"arguments": item["arguments"], "name": item["name"]}
         call = {"function": function, "id": item["call_id"], "type": "function"}
         turn.setdefault("tool_calls", []).append(call)
     elif item.get("type") == "reasoning":
-        if len(item["content"]) > 1 or turn.get("reasoning_content"):
-            what = "it reads one part of one reasoning item in each turn"
-            raise dropped(f"input[{index}]", what, "Join them into one.")
         turn.setdefault("content", [])
         turn["reasoning_content"] = item["content"][0]["text"]
     else:
@@ -65,13 +59,6 @@ def _parts(content: Any) -> list[JsonObject]:
     if any(part["type"] not in ("input_text", "output_text") for part in parts):
         raise uncountable("input", "the server's count leaves out parts other than text")
     return [{"text": part["text"], "type": "text"} for part in parts]
-
-
-def _is_function(tool: JsonObject) -> bool:
-    if tool["type"] in _UNREAD_TOOLS:
-        what = f"it does not read a tool of type {tool['type']!r}"
-        raise dropped("tools", what, "Declare it as a function.")
-    return bool(tool["type"] == "function")
 
 
 def _function(tool: JsonObject) -> JsonObject:

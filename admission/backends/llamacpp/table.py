@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from admission.backends.calls import CountingCalls
 from admission.backends.llamacpp import readers
-from admission.backends.llamacpp.counting import SETTINGS, count
+from admission.backends.llamacpp.counting import SETTINGS, count, show
 from admission.backends.llamacpp.readers import Call
 from admission.backends.probe import Kind, Look
-from admission.backends.templates import template_findings
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode, parse_json
@@ -77,13 +75,15 @@ async def _table(look: Look, identity: Identity) -> Server:
 
     def generating(api: Api, read: Read[Call]) -> Endpoint[Call]:
         cuts, reader = Cuts.UNASKED | Cuts.BY_SLIDING, partial(as_this_build_reads, read)
-        return Endpoint(api, identity, parse_json, reader, counts, cuts)
+        return Endpoint(api, identity, parse_json, reader, counts, partial(show, calls), cuts)
 
     return KIND.server(
         identity,
         dict.fromkeys(await look.model_lengths(), length),
         *(generating(api, read) for api, read in _GENERATING.items()),
-        Endpoint(_EMBEDDINGS, identity, parse_json, readers.read_embeddings, counts, Cuts.UNASKED),
+        Endpoint(
+            _EMBEDDINGS, identity, parse_json, readers.read_embeddings, counts, None, Cuts.UNASKED
+        ),
         *_HELPERS,
         model_len=length,
         # A router has no length of its own, and loads a model to answer for it.
@@ -104,14 +104,11 @@ def _length_in(props: JsonObject) -> int | None:
 
 
 async def _test(calls: CountingCalls) -> tuple[Finding, ...]:
-    async def total(path: Any, request: JsonObject) -> int:
-        return (await count(calls, Job([Call(path, request)], ""), Caller()).finish()).count.total
-
-    short, longer = [await total("/tokenize", {"content": text}) for text in ("a", TEXTS[0])]
+    job = Job([Call("/tokenize", {"content": text}) for text in ("a", TEXTS[0])], "")
+    short, longer = (await count(calls, job, Caller()).finish()).count.prompts
     if not 0 < short < longer:
         raise not_ready(f"llama.cpp's {calls.origin}/tokenize does not count what it is sent")
-    counts = Finding("ok", "tokenizer", "counts come from /tokenize")
-    return counts, *await template_findings(partial(total, "/apply-template"))
+    return (Finding("ok", "tokenizer", "counts come from /tokenize"),)
 
 
 async def _ask_which_limit_wins(calls: CountingCalls, model: str, caller: Caller) -> str:

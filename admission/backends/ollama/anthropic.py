@@ -5,24 +5,20 @@ from typing import Any
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, no_media, output_limit
 from admission.backends.ollama.openai import tool_call
-from admission.core.errors import dropped, uncountable
+from admission.core.errors import uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.wire.conversations import check_blocks
 from admission.wire.reading import in_the_form_of, objects
 
-_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking")
-_READS = {"system": ("text",), "user": _BLOCKS, "tool_result": ("text", "image")}
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
 
 
 def read(body: JsonObject) -> Job[Native]:
     with in_the_form_of("Messages", "messages"):
         turns = [_turn(fields(turn)) for turn in objects(body.get("messages"), "messages")]
-        check_blocks({**body, "messages": turns}, _READS)
         system = _text(body.get("system"))
         made = [{"role": "system", "content": system}] if system else []
-        made += [one for index, turn in enumerate(turns) for one in _messages(turn, index)]
+        made += [one for turn in turns for one in _messages(turn)]
         tools = [_tool(fields(tool)) for tool in body.get("tools") or ()]
         request = {"model": body.get("model"), "messages": made, "tools": tools, **_think(body)}
     ask = output_limit("max_tokens", body.get("max_tokens"))
@@ -35,19 +31,16 @@ def _turn(turn: JsonObject) -> JsonObject:
     return {"role": turn["role"].lower(), "content": [fields(block) for block in blocks or ()]}
 
 
-def _messages(turn: JsonObject, index: int) -> list[JsonObject]:
+def _messages(turn: JsonObject) -> list[JsonObject]:
     def of_type(kind: str) -> list[JsonObject]:
         return [block for block in turn["content"] if block["type"] == kind]
 
     thoughts = [
         block["thinking"] for block in of_type("thinking") if block.get("thinking") is not None
     ]
-    if any(thoughts[:-1]):
-        what = "it reads only the last `thinking` block of a turn"
-        raise dropped(f"messages[{index}].content", what, "Join them into one.")
     said = {
         "content": _text(turn["content"]),
-        "thinking": "".join(thoughts),
+        "thinking": "".join(thoughts[-1:]),
         "tool_calls": [
             tool_call(block.get("id"), block.get("name"), block.get("input") or {})
             for block in of_type("tool_use")

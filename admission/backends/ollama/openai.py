@@ -7,10 +7,10 @@ from typing import Any
 from admission.backends.ollama import native
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, no_media, output_limit
-from admission.core.errors import dropped, invalid, uncountable
+from admission.core.errors import invalid, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.wire.conversations import check_legacy_fields, responses_input
+from admission.wire.conversations import responses_input
 from admission.wire.reading import in_the_form_of
 
 # The releases that begin to read a namespace's tools, and to run a web search themselves.
@@ -21,7 +21,6 @@ _WEB_SEARCH_FROM = (0, 32, 10)
 def read_chat(body: JsonObject) -> Job[Native]:
     with in_the_form_of("OpenAI chat", "messages"):
         given = [fields(message) for message in body.get("messages") or ()]
-        check_legacy_fields(body, given)
         names = {call["id"]: call["function"]["name"] for one in given for call in _calls(one)}
         messages = [made for message in given for made in _chat_messages(message, names)]
         reasoning = body.get("reasoning")
@@ -107,19 +106,16 @@ def _chat_messages(message: JsonObject, names: dict[Any, Any]) -> list[JsonObjec
         raise uncountable("messages", "calls with an empty list as content join the turn before")
     if rest["tool_calls"]:
         made[-1] |= rest
-    elif rest["thinking"]:
-        what = "it reads `reasoning` only beside content that is a string"
-        raise dropped("messages", what, "Send that message's content as a string.")
     return made
 
 
 def _responses_messages(items: list[JsonObject]) -> list[JsonObject]:
     messages: list[JsonObject] = []
     thought = ""
-    for index, item in enumerate(items):
+    for item in items:
         kind = item.get("type") or "message"
         if kind == "reasoning":
-            thought = _thought(item, index, earlier=thought)
+            thought = item.get("encrypted_content") or ""  # Ollama keeps it there, in the clear
             continue
         if kind == "message":
             messages.append({"role": item.get("role"), "content": _text(item.get("content"))})
@@ -139,15 +135,6 @@ def _responses_messages(items: list[JsonObject]) -> list[JsonObject]:
     return [*messages, {"role": "assistant", "thinking": thought}] if thought else messages
 
 
-def _thought(item: JsonObject, index: int, earlier: str) -> str:
-    """Ollama keeps its reasoning, in the clear, in `encrypted_content`."""
-    thought: str = item.get("encrypted_content") or ""
-    if earlier or (not thought and (item.get("content") or item.get("summary"))):
-        what = "it reads one reasoning item a turn, and only its `encrypted_content`"
-        raise dropped(f"input[{index}]", what, "Send the item as the server gave it.")
-    return thought
-
-
 def _text(content: Any) -> str:
     if not isinstance(content, list):
         return "" + (content or "")
@@ -160,16 +147,13 @@ def _text(content: Any) -> str:
 def _tools(tool: JsonObject, version: tuple[int, ...]) -> Iterator[JsonObject]:
     if tool.get("type") == "web_search" and version >= _WEB_SEARCH_FROM:
         raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
-    if tool.get("type") != "namespace":
+    if tool.get("type") != "namespace" or version < _NAMESPACES_FROM:
         function = _pick(tool, "name", "description")
         if tool.get("parameters"):
             # They pass through a Go map, which sorts its keys.
             function["parameters"] = json.loads(json.dumps(tool["parameters"], sort_keys=True))
         yield {"type": tool.get("type"), "function": function}
         return
-    if version < _NAMESPACES_FROM:
-        what = "Ollama reads the tools in a namespace from 0.32.7"
-        raise dropped("tools", what, "Declare each as a function.")
     prefix = f"{tool['name']}." if tool.get("name") else ""
     for made in (one for member in tool["tools"] for one in _tools(fields(member), version)):
         made["function"]["name"] = prefix + made["function"]["name"].removeprefix(prefix)

@@ -73,7 +73,7 @@ class _Preflight:
             return Measure(known if size > window.model_len else count, window)
         window = await read_window()
         await self._lengths.check_same_model(entry, caller)
-        return Measure(Count.of(counted, Basis.SERVER), window)
+        return Measure(Count.of(counted, Basis.SERVER), window, template=str(entry.get("digest")))
 
     def _payload(self, own: bytes) -> bytes:
         return own if self._load == b"{}" else self._load[:-1] + b"," + own[1:]
@@ -135,3 +135,12 @@ def _unloads(keep_alive: Any) -> bool:
             r"[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))", keep_alive
         )
     return isinstance(keep_alive, int | float) and 0 <= keep_alive < 1
+
+
+async def show(calls: CountingCalls, job: Job[Native], caller: Caller) -> str:
+    (prompt,) = job.prompts
+    asked = _as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
+    shown = (await calls.ask(prompt.path, encode(asked), caller)).get("_debug_info")
+    if not isinstance(shown, dict):
+        raise calls.failed(prompt.path, "did not render the prompt")
+    return str(shown.get("rendered_template"))

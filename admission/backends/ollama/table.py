@@ -10,7 +10,7 @@ from admission.backends.ollama import anthropic, native, openai
 from admission.backends.ollama.fields import parse
 from admission.backends.ollama.lengths import Lengths
 from admission.backends.ollama.native import Native
-from admission.backends.ollama.preflight import preflight
+from admission.backends.ollama.preflight import preflight, show
 from admission.backends.probe import Kind, Look
 from admission.core.errors import uncountable
 from admission.core.job import Read
@@ -66,8 +66,9 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
 
     def endpoint(api: Api, read: Read[Native], cuts: Cuts) -> Endpoint[Native]:
         too_old = api in (apis.RESPONSES, apis.MESSAGES) and version < _SAME_TRANSLATIONS_FROM
+        shown = partial(show, calls) if cuts is generates else None
         return Endpoint(
-            api, identity, parse, partial(_too_old, api) if too_old else read, count, cuts
+            api, identity, parse, partial(_too_old, api) if too_old else read, count, shown, cuts
         )
 
     calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()

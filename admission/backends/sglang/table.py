@@ -14,7 +14,7 @@ from admission.core.server import Cuts, Endpoint, Finding, Identity, Server
 from admission.tokenizer.prompts import Chat, Prompt
 from admission.tokenizer.switches import check_switches
 from admission.wire import apis
-from admission.wire.conversations import chat_output, check_legacy_fields
+from admission.wire.conversations import chat_output
 from admission.wire.reading import integer, objects, plain_prompts
 
 # /tokenize makes a chat request of all its fields but these, which only it would obey.
@@ -30,7 +30,6 @@ def _read_chat(body: JsonObject) -> Job[Prompt]:
         if any(isinstance(part, dict) and str(part.get("type")).endswith("_url") for part in parts):
             raise uncountable("messages", "the server's count leaves out images and sound")
     check_switches(body, "chat_template_kwargs")
-    check_legacy_fields(body, body["messages"])
     request = {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
     return Job([Chat(request)], "messages", chat_output(body), model=body.get("model"))
 
@@ -62,14 +61,22 @@ async def _table(look: Look, identity: Identity) -> Server:
     counter = await identity.facts.learn("counter", partial(_tested, look))
     models, (max_req_input_len, auto_truncates) = await look.model_lengths(), await _read_info(look)
     model_len, limit = look.least_length(*models.values()), (max_req_input_len - 1, _LIMIT_NAME)
-    count = Tokenizing(counter, windows(models, model_len, input_len=limit)).count
+    engine = Tokenizing(counter, windows(models, model_len, input_len=limit))
     cuts = Cuts.UNASKED if auto_truncates else Cuts.NEVER
     unused = Finding("note", "tokenizer", "--tokenizer is not used with SGLang")
     return KIND.server(
         identity,
         models,
-        Endpoint(apis.CHAT, identity, parse_json, _read_chat, count, cuts),
-        Endpoint(apis.COMPLETIONS, identity, parse_json, _read_completion, count, cuts),
+        Endpoint(apis.CHAT, identity, parse_json, _read_chat, engine.count, engine.show, cuts),
+        Endpoint(
+            apis.COMPLETIONS,
+            identity,
+            parse_json,
+            _read_completion,
+            engine.count,
+            engine.show,
+            cuts,
+        ),
         *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
         findings=(unused,) if look.site.tokenizer else (),

@@ -78,6 +78,7 @@ def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server
         partial(decisions.parse, shim),
         partial(decisions.read, shim),
         partial(decision_tally, counting, shim),
+        None,
         Cuts.UNASKED,
         partial(vet, site, shim),
     )
@@ -110,7 +111,9 @@ def _uncounted(site: Site) -> dict[str, Row]:
         raise not_ready("the shim has not been tested")
 
     untested = Identity(KIND.name, site.settings.upstream, None)
-    return rows(*(Endpoint(api, untested, fail, fail, fail, Cuts.UNASKED) for api in KIND.apis))
+    return rows(
+        *(Endpoint(api, untested, fail, fail, fail, None, Cuts.UNASKED) for api in KIND.apis)
+    )
 
 
 async def _signs(look: Look) -> ShimHealth | str | None:

@@ -17,8 +17,11 @@ from admission.logs import log
 from admission.tokenizer.bound import Opening, check_can_tokenize, may_be_huge
 from admission.tokenizer.conversation import Conversation, Feature, Style, Unsupported, prepare
 from admission.tokenizer.local import LocalTokenizer
+from admission.tokenizer.messages import as_chat
 from admission.tokenizer.probes import PROBES
 from admission.tokenizer.prompts import Chat, Encode, Prompt, Text, TokenIds, certain_text
+from admission.wire.reading import in_the_form_of
+from admission.wire.skeleton import with_media_as_text
 
 # Allowed for a count that no /tokenize can confirm: KServe may double a start token, say.
 UNCONFIRMED_MARGIN = 8
@@ -160,6 +163,20 @@ class PromptCounter:
     async def lengths(self, prompts: Sequence[Prompt], caller: Caller) -> tuple[int, ...]:
         """Count a few small prompts of the proxy's own."""
         return (await self.finish(self.draft(prompts, caller), caller)).prompts
+
+    async def show(self, prompt: Prompt, caller: Caller) -> str:
+        """A skeleton's prompt, as text or as tokens."""
+        if isinstance(prompt, Chat):
+            with in_the_form_of("Messages", "messages"):
+                # No route that is on by default renders the Messages API.
+                request = prompt.request if prompt.route == "/tokenize" else as_chat(prompt.request)
+            chat = Chat(request | {"messages": with_media_as_text(request["messages"])})
+            render = partial(self._render, chat, self._trusted_for(caller), set())
+            if not (text := await workers.run(caller.size, render)):
+                assert self.remote
+                return await self.remote.spelling(chat, caller)
+            prompt = text
+        return prompt.text if isinstance(prompt, Text) else ""
 
     async def _bound(self, opening: Opening, caller: Caller) -> int | None:
         try:

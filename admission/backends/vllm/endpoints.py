@@ -1,16 +1,16 @@
 """vLLM's APIs, each as its reader paired with its counter."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from admission.backends.probe import Site
 from admission.backends.vllm.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.backends.vllm.readers.fields import check_fields
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.retrieval import Retrieval
-from admission.backends.vllm.tokenizing import Tokenizing
+from admission.backends.vllm.tokenizing import Tokenizing, as_counted
 from admission.core.count import LOOSE
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Caller, Job, Read
@@ -21,9 +21,7 @@ from admission.wire import envelopes
 from admission.wire.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 
 Form = TypeVar("Form")
-# A job that has been bound to the counter of whichever API it turned out to be for.
-Bound = Callable[[Caller], Tally]
-
+Show = Callable[[Job[Form], Caller], Awaitable[str]]
 POOLING_APIS = (EMBEDDINGS, pooling.POOLING_API, pooling.CLASSIFY_API)
 INVOCATIONS = Api(
     name="/invocations",
@@ -37,6 +35,13 @@ INVOCATIONS = Api(
 )
 
 
+class _Invoked(NamedTuple):
+    """A job, bound to whichever API it turned out to be for."""
+
+    count_it: Callable[[Caller], Tally]
+    show_it: Callable[[Caller], Awaitable[str]]
+
+
 @dataclass(frozen=True)
 class Maker:
     """Makes the endpoints of a server that has vLLM's fields."""
@@ -46,34 +51,50 @@ class Maker:
     cuts: Cuts
 
     def __call__(
-        self, api: Api, read: Read[Form], count: Callable[[Job[Form], Caller], Tally]
+        self,
+        api: Api,
+        read: Read[Form],
+        count: Callable[[Job[Form], Caller], Tally],
+        show: Show[Form] | None,
     ) -> Endpoint[Form]:
         def checked(body: JsonObject) -> Job[Form]:
             check_fields(body, self.site.settings.logits_processor_pattern)
             return read(body)
 
-        return Endpoint(api, self.identity, parse_json, checked, count, self.cuts)
+        return Endpoint(api, self.identity, parse_json, checked, count, show, self.cuts)
 
 
 def endpoints(
-    make: Maker, engine: Tokenizing, retrieval: Retrieval, release: Release, weights: str
+    make: Maker, engine: Tokenizing, retrieval: Retrieval, release: Release
 ) -> list[Endpoint[Any]]:
+    show = engine.show if release.shows_prompts else as_counted
+
     def pooled(api: Api) -> Endpoint[Prompt]:
         read = _unless(release.miscounts_chat, pooling.read)
-        return make(api, read, partial(retrieval.count_pooling, api.name))
+        return make(api, read, partial(retrieval.count_pooling, api.name), show)
 
-    read_responses = partial(responses.read, support=release.responses_support(weights))
+    read_responses = partial(responses.read, support=release.responses_support())
     read_pairs, count_pairs = retrieval.read_scoring, retrieval.count_scoring
     listed: list[Endpoint[Any]] = [
-        make(CHAT, _unless(release.miscounts_chat, chat.read), engine.count),
-        make(chat.BATCH_API, _unless(release.miscounts_chat, chat.read_batch), engine.count),
-        make(COMPLETIONS, chat.read_completion, engine.count),
-        make(RESPONSES, _unless(release.miscounts_responses, read_responses), engine.count),
-        make(MESSAGES, _unless(release.miscounts_messages, messages.read), engine.count),
+        make(CHAT, _unless(release.miscounts_chat, chat.read), engine.count, show),
+        make(chat.BATCH_API, _unless(release.miscounts_chat, chat.read_batch), engine.count, show),
+        make(COMPLETIONS, chat.read_completion, engine.count, show),
+        make(RESPONSES, _unless(release.miscounts_responses, read_responses), engine.count, show),
+        make(MESSAGES, _unless(release.miscounts_messages, messages.read), engine.count, show),
         *map(pooled, POOLING_APIS),
-        make(scoring.RERANK_API, partial(read_pairs, scoring.read_rerank), count_pairs),
-        make(scoring.SCORE_API, partial(read_pairs, scoring.read_score), count_pairs),
-        make(cohere.API, retrieval.read_cohere, retrieval.count_cohere),
+        make(
+            scoring.RERANK_API,
+            partial(read_pairs, scoring.read_rerank),
+            count_pairs,
+            retrieval.show_scoring,
+        ),
+        make(
+            scoring.SCORE_API,
+            partial(read_pairs, scoring.read_score),
+            count_pairs,
+            retrieval.show_scoring,
+        ),
+        make(cohere.API, retrieval.read_cohere, retrieval.count_cohere, None),
     ]
     # /invocations has its own limit on what it pools, so that is learnt there.
     as_pooling = replace(pooled(INVOCATIONS), api=pooling.POOLING_API)
@@ -82,15 +103,21 @@ def endpoints(
 
 def invoking(
     make: Maker, others: list[Endpoint[Any]], generates: Callable[[], bool]
-) -> Endpoint[Bound]:
+) -> Endpoint[_Invoked]:
     by_api = {endpoint.api: endpoint for endpoint in others}
 
-    def read(body: JsonObject) -> Job[Bound]:
+    def read(body: JsonObject) -> Job[_Invoked]:
         endpoint = by_api[_api_of(body, generates="messages" not in body or generates())]
         job = endpoint.read(body)
-        return job.of([partial(endpoint.count, job)])
+        show = endpoint.show or as_counted
+        return job.of([_Invoked(partial(endpoint.count, job), partial(show, job))])
 
-    return make(INVOCATIONS, read, lambda job, caller: job.prompts[0](caller))
+    return make(
+        INVOCATIONS,
+        read,
+        lambda job, caller: job.prompts[0].count_it(caller),
+        lambda job, caller: job.prompts[0].show_it(caller),
+    )
 
 
 def _api_of(body: JsonObject, *, generates: bool) -> Api:

@@ -15,12 +15,14 @@ OLDEST_PROMISED = 32
 class Release:
     # 32 for 0.32. None where /version does not say, as in a build from source.
     minor: int | None
+    # It serves gpt-oss, whose prompts it renders with no chat template.
+    is_harmony: bool
 
     @classmethod
-    def read(cls, version: object) -> Self:
+    def read(cls, version: object, is_harmony: bool) -> Self:
         found = re.match(r"(\d+)\.(\d+)", str(version))
         minor = found and int(found[1]) * 1000 + int(found[2])
-        return cls(minor if minor and minor > 1 else None)
+        return cls(minor if minor and minor > 1 else None, is_harmony)
 
     def before(self, minor: int) -> bool:
         return self.minor is not None and self.minor < minor
@@ -34,11 +36,16 @@ class Release:
         """Whether "cut to fit" makes room for the whole output limit."""
         return self.minor is None or self.before(32)
 
-    def responses_support(self, weights: str) -> responses.Support:
+    @property
+    def shows_prompts(self) -> bool:
+        """Before 0.35, /tokenize renders gpt-oss's chats otherwise than they run."""
+        return not (self.is_harmony and self.before(35))
+
+    def responses_support(self) -> responses.Support:
         return responses.Support(
             custom_tools=not self.before(32),
             tool_search=None if self.minor is None else not self.before(35),
-            runs_builtin_tools="gpt-oss" in weights.lower(),
+            runs_builtin_tools=self.is_harmony,
         )
 
     def findings(self) -> tuple[Finding, ...]:

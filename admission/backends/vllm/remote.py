@@ -24,6 +24,7 @@ _CHECK_SECONDS = 20
 _KEPT_CHARS = 200
 _MOST_TOKENS_PER_CHAR = 4
 _TOKENIZE_LIMIT = re.compile(r"maximum context length is (\d+) tokens")
+_WITH_IMAGES = re.compile(r"Input length \((\d+)\) exceeds")
 # All that vLLM says of a lone surrogate in the text that it tokenizes.
 _NOT_UNICODE = "TextEncodeInput must be"
 
@@ -44,6 +45,7 @@ class RemoteTokenizer:
         self.model_lens = Facts()
         # From 0.33 the server may map an effort to another, so it must be left to read the field.
         self.reads_effort = reads_effort
+        self.shortens_ids = False
         self._habits = Facts()
 
     async def check(self) -> list[int]:
@@ -61,16 +63,36 @@ class RemoteTokenizer:
         answer = await self.calls.send("/tokenize", encode(asked), Caller())
         return answer.status == 400 and "reasoning_effort" in answer.complaint
 
+    async def ask_if_it_shortens_ids(self) -> bool:
+        """With Mistral's tokenizer the chat route keeps nine characters, and /tokenize no more."""
+        long = encode(PROBE.request).replace(b"call12345", b"call_0123456789")
+        statuses = [
+            (await self.calls.send("/tokenize", one, Caller())).status
+            for one in (long, encode(PROBE.request))
+        ]
+        return statuses == [400, 200]
+
     def query(self, prompt: Text | Chat, caller: Caller) -> Query:
         named = {} if caller.model is None else {"model": caller.model}
         if isinstance(prompt, Text):
             text = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
             return Query("/tokenize", encode(named | text))
         request = prompt.request if self.reads_effort else with_effort_as_argument(prompt.request)
+        if self.shortens_ids and prompt.route == "/tokenize":
+            request = request | {"messages": list(map(_with_short_ids, request["messages"]))}
         return Query(prompt.route, encode(named | request), prompt.names_first)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:
         return await self._ids(self.query(prompt, caller), caller)
+
+    async def spelling(self, chat: Chat, caller: Caller) -> str:
+        asked = self.query(Chat(chat.request | {"return_token_strs": True}), caller)
+        reply = await self._ask("/tokenize", asked.payload, caller)
+        if isinstance(spelled := reply.get("token_strs"), list):
+            return "".join(map(str, spelled))
+        if not are_ids(ids := reply.get("tokens")):
+            raise self.calls.failed("/tokenize", "answered with no list of tokens")
+        return await self._text(ids, caller)  # SGLang spells no tokens
 
     async def ids_of_each(self, prompts: Sequence[Text], caller: Caller) -> list[list[int]]:
         return await map_bounded(partial(self.ids, caller=caller), prompts)
@@ -154,7 +176,7 @@ class RemoteTokenizer:
     async def _text(self, ids: list[int], caller: Caller) -> str:
         named = {} if caller.model is None else {"model": caller.model}
         reply = await self._ask("/detokenize", encode({**named, "tokens": ids}), caller)
-        if not isinstance(text := reply.get("prompt"), str):
+        if not isinstance(text := reply.get("prompt", reply.get("text")), str):
             raise self.calls.failed("/detokenize", "answered with no text")
         return text
 
@@ -169,10 +191,21 @@ class RemoteTokenizer:
             raise uncountable("messages", f"the server has no {route}")
         if answer.status == 400 and (limit := _TOKENIZE_LIMIT.search(said[:100])):
             raise TooLongToCount(int(limit[1]) + 1)
+        if answer.status == 400 and (size := _WITH_IMAGES.match(said)):
+            raise TooLongToCount(int(size[1]))
         if answer.status == 400 and said.startswith(_NOT_UNICODE):
             why = f"The prompt holds a lone surrogate, which is not valid Unicode: {said}"
             raise invalid(why)
         raise self.calls.blame(route, answer, caller)
+
+
+def _with_short_ids(holder: Any) -> Any:
+    if not isinstance(holder, dict):
+        return holder
+    ids = {k: v[-9:] for k in ("id", "tool_call_id") if isinstance(v := holder.get(k), str)}
+    calls = holder.get("tool_calls")
+    shortened = {"tool_calls": list(map(_with_short_ids, calls))} if isinstance(calls, list) else {}
+    return holder | ids | shortened
 
 
 def _split(text: str, most: int) -> Iterator[str]:

@@ -86,6 +86,10 @@ class Retrieval:
     def count_scoring(self, job: Job[Scoring], caller: Caller) -> Tally:
         return score_tally(self._engine, self._formula(), job.prompts[0], caller)
 
+    async def show_scoring(self, job: Job[Scoring], caller: Caller) -> str:
+        """Most ways of scoring leave an instruction out."""
+        return await self._engine.show(job.of(self._formula().prompts(job.prompts[0])), caller)
+
     def read_cohere(self, body: JsonObject) -> Job[Prefixed]:
         job, prefix = cohere.read(body), _Prefix()
         if (input_type := body.get("input_type")) is not None:

@@ -5,7 +5,6 @@ from functools import partial
 
 from admission.backends.calls import TooLongToCount
 from admission.backends.probe import Kind, Look
-from admission.backends.templates import template_findings
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
 from admission.backends.vllm.readers import chat, cohere, scoring
@@ -18,10 +17,13 @@ from admission.core.facts import Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
-from admission.core.server import Cuts, Finding, Identity, Server
+from admission.core.server import Cuts, Identity, Server
 from admission.tokenizer.probes import TEXTS
-from admission.tokenizer.prompts import Chat, Text
+from admission.tokenizer.prompts import Text
 from admission.wire import apis
+
+# Each is one token of gpt-oss, whose folder may have any name.
+_HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,6 @@ class _Tested:
     remote: RemoteTokenizer
     counter: PromptCounter
     release: Release
-    findings: tuple[Finding, ...]
     # The length that /tokenize gave then.
     length: int | None
     pooling: Facts = field(default_factory=Facts)
@@ -63,7 +64,6 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         engine,
         Retrieval(remote.calls, engine, tested.pooling),
         tested.release,
-        " ".join(str(card.get("root")) for card in cards if not card.get("parent")),
     )
     return KIND.server(
         identity,
@@ -72,25 +72,24 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
-        findings=tested.findings,
+        findings=tested.release.findings(),
         counter=tested.counter,
+        shows_prompts=tested.release.shows_prompts,
     )
 
 
 async def _test(look: Look) -> _Tested | None:
-    async def count_chat(chat: JsonObject) -> int:
-        return len(await remote.ids(Chat(chat), Caller()))
-
     site = look.site
     remote = RemoteTokenizer(site.client, look.origin)
     if not await _counts_as_vllm(remote):
         return None
     remote.reads_effort = await remote.ask_if_it_reads_effort()
+    remote.shortens_ids = await remote.ask_if_it_shortens_ids()
     counter = PromptCounter(remote, site.tokenizer)
     await counter.compare_with_server(next(iter(await look.model_lengths()), None))
-    release = Release.read((await look.get("/version")).body.get("version"))
-    findings = (*release.findings(), *await template_findings(count_chat))
-    return _Tested(remote, counter, release, findings, remote.model_lens.get(""))
+    is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
+    release = Release.read((await look.get("/version")).body.get("version"), is_harmony)
+    return _Tested(remote, counter, release, remote.model_lens.get(""))
 
 
 async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:

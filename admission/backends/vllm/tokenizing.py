@@ -26,6 +26,12 @@ class Tokenizing:
     def count(self, job: Job[Prompt], caller: Caller) -> Tally:
         return self.tally(job.prompts, caller)
 
+    async def show(self, job: Job[Prompt], caller: Caller) -> str:
+        caller = (
+            replace(caller, may_count_locally=False) if caller.model in self.untested else caller
+        )
+        return " ".join([await self.counter.show(prompt, caller) for prompt in job.prompts])
+
     def tally(self, prompts: Sequence[Prompt], caller: Caller) -> Tally:
         if caller.model in self.untested:
             caller = replace(caller, may_count_locally=False)
@@ -53,3 +59,8 @@ async def _check_bound(count: Count, limits: Limits) -> None:
             f"/tokenize stops at {count.longest - 1} tokens; raise the server's "
             "--max-tokenize-tokens, or start the proxy with --tokenizer",
         )
+
+
+async def as_counted(job: Job[object], caller: Caller) -> str:
+    """For a server that shows no prompt. It finds only the texts that the count leaves out."""
+    return repr(job.prompts)

@@ -48,7 +48,7 @@ async def local_state(proxy):
 async def calls_to_count(proxy, vllm, path, body):
     vllm.seen.clear()
     assert (await proxy.post(f"/admission/check{path}", body)).json["admit"]
-    return len(vllm.received("/tokenize"))
+    return len(vllm.counted())
 
 
 async def test_local_counts_are_what_the_real_vllm_billed(proxy):

@@ -115,7 +115,7 @@ async def test_chat_is_sent_to_tokenize_as_the_chat_route_reads_it(proxy, vllm):
     await proxy.post(
         CHAT, chat(messages=turns, tools=[], reasoning_effort="low", documents=None, seed=1)
     )
-    assert vllm.received("/tokenize")[-1].json == {
+    assert vllm.counted()[-1].json == {
         "model": "smol",
         "messages": [{"role": "assistant", "content": "4", "reasoning": "Add."}],
         "reasoning_effort": "low",

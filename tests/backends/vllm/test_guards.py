@@ -20,7 +20,6 @@ TWO_PARTS = [{"type": "output_text", "text": "one"}, {"type": "output_text", "te
         (COMPLETIONS, completion(["a", words(9)], truncate_prompt_tokens=8)),
         ("/v1/embeddings", {"input": words(9), "truncate_prompt_tokens": 8}),
         (RESPONSES, {"input": [{"role": "assistant", "content": TWO_PARTS}]}),
-        (RESPONSES, {"input": [{"type": "reasoning", "summary": TWO_PARTS}]}),
         (RESPONSES, {"input": [{"role": "assistant", "content": ["a", {"refusal": "no"}]}]}),
         (CHAT, chat(mm_processor_kwargs={"truncation": True})),
         (CHAT, chat(mm_processor_kwargs={"text_kwargs": {"max_length": 3}})),

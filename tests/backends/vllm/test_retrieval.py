@@ -122,3 +122,9 @@ async def test_thousands_of_inputs_are_admitted_up_to_a_stated_limit(serve, scor
     assert (await proxy.post(EMBEDDINGS, {"input": ["a"] * 2048})).total == 3 * 2048
     assert (await proxy.post("/rerank", rerank(*[1] * 2048))).status == 200
     assert "the limit is 16384" in (await proxy.post(EMBEDDINGS, {"input": ["a"] * 16385})).message
+
+
+async def test_a_short_bill_is_withheld_where_a_switch_may_cut_a_document(serve, start):
+    proxy = await serve(start.server(Scorer("paired")))
+    body = {"query": "a", "documents": [words(50)], "max_tokens_per_doc": 60}
+    assert (await proxy.post("/rerank", body, {"X-Bill": "20"})).outcome == (502, "count_mismatch")

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from admission.backends.vllm.readers.fields import truncation
-from admission.core.errors import dropped, invalid, uncountable
+from admission.core.errors import invalid, uncountable
 from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
 from admission.tokenizer.prompts import Chat, Prompt
 from admission.wire.apis import CHAT
-from admission.wire.conversations import chat_output, check_legacy_fields, check_unread
+from admission.wire.conversations import chat_output
 from admission.wire.reading import integer, objects, plain_prompts
 
 # All that shapes the prompt. Nothing else is sent: /tokenize would act on a `prompt`, say.
@@ -24,7 +24,6 @@ TEMPLATE_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
-_ASSISTANTS_FIELDS = ("tool_calls", "reasoning", "reasoning_content")
 _RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", "response_format"}
 
 
@@ -50,18 +49,14 @@ def read_batch(body: JsonObject) -> Job[Chat]:
     if not (isinstance(conversations, list) and conversations):
         raise invalid("`messages` must be a list of one or more conversations.", "messages")
     check_prompt_count(len(conversations), "messages")
-    if body.get("tools"):
-        what = "the batch route shows the model no tools"
-        raise dropped("tools", what, "Send each conversation to /v1/chat/completions.")
-    options = {**body, "tools": None}
+    options = {**body, "tools": None}  # this route shows the model none
     return _job(body, [chat_prompt(messages, options) for messages in conversations])
 
 
 def chat_prompt(messages: Any, options: JsonObject) -> Chat:
     """The /tokenize request that renders as the chat route does."""
     request = {k: v for k, v in options.items() if k in _RENDERED_FIELDS and v is not None}
-    check_legacy_fields(options, objects(messages, "messages"))
-    request["messages"] = [_message(message, index) for index, message in enumerate(messages)]
+    request["messages"] = [_message(message) for message in objects(messages, "messages")]
     if request.get("tools") == []:
         del request["tools"]  # Chat reads it as None, and templates can tell the two apart.
     if not isinstance(request.get("chat_template_kwargs", {}), dict):
@@ -69,9 +64,7 @@ def chat_prompt(messages: Any, options: JsonObject) -> Chat:
     return Chat(request)
 
 
-def _message(message: JsonObject, index: int) -> JsonObject:
-    if message.get("role") != "assistant":
-        check_unread(message, index, _ASSISTANTS_FIELDS)
+def _message(message: JsonObject) -> JsonObject:
     content = message.get("content")
     for part in (*(content if isinstance(content, list) else ()), message.get("reasoning")):
         if isinstance(part, dict) and part.get("type") == "prompt_embeds":

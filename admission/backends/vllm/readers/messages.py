@@ -1,12 +1,14 @@
 """Anthropic's /v1/messages, counted by the server's own count_tokens route."""
 
+from typing import Any
+
 from admission.core.errors import uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
+from admission.tokenizer.messages import as_chat
 from admission.tokenizer.prompts import Chat
-from admission.wire.conversations import check_blocks
-from admission.wire.reading import integer, objects
+from admission.wire.reading import in_the_form_of, integer, objects
 
 _RENDERED_FIELDS = (
     "messages",
@@ -17,24 +19,28 @@ _RENDERED_FIELDS = (
     "output_config",
     "chat_template_kwargs",
 )
-# The blocks that vLLM reads, by where they stand. It rejects or drops any other.
-# A redacted_thinking block is encrypted, so no model that runs here could read it.
-_VLLM_READS = {
-    "system": ("text", "tool_addition", "tool_removal"),
-    "user": ("text", "image", "tool_result", "redacted_thinking"),
-    "assistant": ("text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking"),
-    "tool_result": ("text", "image", "tool_reference"),
-}
 
 
 def read(body: JsonObject) -> Job[Chat]:
-    check_blocks(body, _VLLM_READS)
+    objects(body.get("messages"), "messages")
     for tool in objects(body["tools"], "tools") if body.get("tools") else ():
         if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
             raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     request = {name: body[name] for name in _RENDERED_FIELDS if name in body}
     prompt = Chat(request, "/v1/messages/count_tokens")
+    if any(_has_image(turn.get("content")) for turn in body["messages"]):
+        # count_tokens marks an image as sent in vLLM's cache, so the engine would never get it.
+        with in_the_form_of("Messages", "messages"):
+            prompt = Chat(as_chat(request))
     return Job([prompt], "messages", _output(body), model=body.get("model"))
+
+
+def _has_image(blocks: Any) -> bool:
+    return isinstance(blocks, list) and any(
+        one.get("type") == "image" or _has_image(one.get("content"))
+        for one in blocks
+        if isinstance(one, dict)
+    )
 
 
 def _output(body: JsonObject) -> OutputAsk:

@@ -7,7 +7,7 @@ from typing import Any
 from admission.backends.vllm.readers import responses_tools
 from admission.backends.vllm.readers.chat import chat_prompt
 from admission.core.count import Slack
-from admission.core.errors import dropped, invalid, uncountable
+from admission.core.errors import invalid, uncountable
 from admission.core.inputs import Truncation
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
@@ -44,7 +44,7 @@ def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
         messages = _messages(body.get("instructions"), items)
         if not messages:
             raise invalid("`input` must not be empty.", "input")
-        prompt = chat_prompt(messages, _options(body, list(items.values()), tools))
+        prompt = chat_prompt(messages, _options(body, items, tools))
         loaded = [
             one for it in given if it.get("type") == "tool_search_output" for one in it["tools"]
         ]
@@ -66,25 +66,19 @@ def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
 
 def _settle_tools(
     items: list[JsonObject], tools: list[JsonObject], support: Support
-) -> tuple[dict[int, JsonObject], list[JsonObject]]:
-    """The items that make messages, by their index, and the tools that the server will go by."""
-    kept = {}
-    for index, item in enumerate(items):
-        if item.get("type") != "additional_tools":
-            kept[index] = item
-        elif support.tool_search:
+) -> tuple[list[JsonObject], list[JsonObject]]:
+    """The items that make messages, and the tools that the server will go by."""
+    for item in items if support.tool_search else ():
+        if item.get("type") == "additional_tools":
             tools = responses_tools.merge(tools, item["tools"])
-        else:
-            what = "only vLLM 0.35 and later read an `additional_tools` item"
-            raise dropped(f"input[{index}]", what, "Send its tools in `tools`.")
     kinds = {tool["type"] for tool in tools}
-    if "custom" in kinds and not support.custom_tools:
-        raise dropped("tools", "vLLM reads a custom tool from 0.32", "Send it as a function.")
     if support.runs_builtin_tools and not kinds.issubset(_CLIENT_TOOLS):
         raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     if support.tool_search is None and any(map(responses_tools.is_client_search, tools)):
         raise uncountable("tools", "`tool_search` depends on the release, which is not known")
-    return kept, [tool for tool in tools if support.tool_search or tool["type"] != "tool_search"]
+    ignored = {"tool_search": not support.tool_search, "custom": not support.custom_tools}
+    kept = [item for item in items if item.get("type") != "additional_tools"]
+    return kept, [tool for tool in tools if not ignored.get(tool["type"])]
 
 
 def _options(body: JsonObject, items: list[JsonObject], tools: list[JsonObject]) -> JsonObject:
@@ -102,9 +96,9 @@ def _options(body: JsonObject, items: list[JsonObject], tools: list[JsonObject])
     }
 
 
-def _messages(instructions: Any, items: dict[int, JsonObject]) -> list[JsonObject]:
+def _messages(instructions: Any, items: list[JsonObject]) -> list[JsonObject]:
     messages: list[JsonObject] = []
-    for index, item in items.items():
+    for item in items:
         kind = item.get("type", "message")
         if kind in _CALLS:
             if not messages or messages[-1]["role"] != "assistant":
@@ -113,27 +107,24 @@ def _messages(instructions: Any, items: dict[int, JsonObject]) -> list[JsonObjec
         elif kind in _OUTPUTS:
             messages.append(_tool_result(item))
         elif kind == "reasoning":
-            _add_to_turn(messages, "reasoning", item.get("content") or item.get("summary"), index)
+            _add_to_turn(messages, "reasoning", item.get("content") or item.get("summary"))
         elif kind != "message":
             raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
         elif item["role"] == "assistant":
-            _add_to_turn(messages, "content", item.get("content"), index)
+            _add_to_turn(messages, "content", item.get("content"))
         else:
             kept = {key: item[key] for key in item.keys() - {"type", "id", "status"}}
             messages.append({**kept, "content": _content(item.get("content"))})
     return [{"role": "system", "content": instructions}, *messages] if instructions else messages
 
 
-def _add_to_turn(messages: list[JsonObject], field: str, parts: Any, index: int) -> None:
+def _add_to_turn(messages: list[JsonObject], field: str, parts: Any) -> None:
     """An assistant's items merge into one message, until one of its fields would be set twice."""
     if not messages or messages[-1]["role"] != "assistant" or field in messages[-1]:
         messages.append({"role": "assistant"})
-    parts = parts if isinstance(parts, list) else [parts or ""]
-    said = [part if isinstance(part, str) else part.get("text", part) for part in parts] or [""]
-    if any(said[1:]) or (said[0] and not isinstance(said[0], str)):
-        what = "of an assistant's or a reasoning item it reads only a first part that is text"
-        raise dropped(f"input[{index}]", what, "Join the parts into one text.")
-    messages[-1][field] = said[0] or ""
+    # It reads only the first part.
+    first = next(iter(parts), "") if isinstance(parts, list) else parts
+    messages[-1][field] = (first.get("text") if isinstance(first, dict) else first) or ""
 
 
 def _tool_call(item: JsonObject) -> JsonObject:
@@ -173,5 +164,6 @@ def _part(part: Any) -> Any:
     if kind in ("input_text", "output_text"):
         return {"type": "text", "text": part["text"]}
     if kind == "input_image":
-        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
+        url, named = part.get("image_url"), {"uuid": part["uuid"]} if part.get("uuid") else {}
+        return {"type": "image_url", "image_url": url and {"url": url}, **named}
     return part

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from admission.core.errors import dropped
 from admission.core.jsonbody import JsonObject
 
 SEARCH_NAME = "tool_search"
@@ -84,10 +83,8 @@ def _functions(tools: list[JsonObject]) -> Iterator[JsonObject]:
             yield _function(SEARCH_NAME, description, tool.get("parameters") or _SEARCH_SCHEMA)
         elif tool["type"] == "namespace":
             for member in tool["tools"]:
-                if member["type"] != "function":
-                    what = f"in a namespace it reads only functions, not {member['name'][:80]!r}"
-                    raise dropped("tools", what, "Declare that tool outside the namespace.")
-                yield {**member, "name": f"{tool['name']}__{member['name']}"}
+                if member["type"] == "function":
+                    yield {**member, "name": f"{tool['name']}__{member['name']}"}
 
 
 def _function(name: str, description: Any, parameters: Any) -> JsonObject:
