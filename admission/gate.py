@@ -1,6 +1,6 @@
 """Parse, count, judge: a request goes in and a verdict comes out. Every command shares it."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,19 +14,27 @@ from admission.backends.watch import Watch
 from admission.config.rules import Rules
 from admission.config.settings import Cap, Settings
 from admission.core.count import NO_COUNT, Count
-from admission.core.errors import Refusal, Unguardable, invalid, not_guarded, uncountable
+from admission.core.errors import (
+    BadSetting,
+    Refusal,
+    Unguardable,
+    invalid,
+    not_guarded,
+    uncountable,
+)
 from admission.core.facts import taught
-from admission.core.inputs import check_length, check_total, check_truncation
-from admission.core.job import Caller, Job
+from admission.core.inputs import check_length, check_total, check_truncation, cure_for
+from admission.core.job import Allowance, Caller, Job
 from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
 from admission.core.limits import UNLIMITED, Limits
 from admission.core.output import OutputAsk, OutputLimit, decide_output, write_limit
 from admission.core.server import Cuts, Endpoint, Measure, Tally
-from admission.core.unread import Unread, check_unread, places
-from admission.core.verdict import Admit, Refuse, Verdict
+from admission.core.unread import Place, Unread, check_unread, places
+from admission.core.verdict import Admit, Refuse, Scope, Verdict, summary
 from admission.ledger import fingerprint
 from admission.reach import find_unread
 from admission.tokenizer.local import LocalTokenizer
+from admission.wire.apis import CHAT
 from admission.wire.skeleton import Skeleton, skeletons
 
 Prompt = TypeVar("Prompt")
@@ -72,35 +80,83 @@ class Gate:
     async def judge(self, route: Route, request: Request) -> Verdict:
         try:
             if route.endpoint and not route.barrier:
-                return await self._judge(route, route.endpoint, request)
+                rewritten = await self._with_developer_as_system(route, route.endpoint, request)
+                return rewritten or await self._judge(route, route.endpoint, request)
             if request.fingerprints is not None:
                 await _work_on(request, partial(_only_fingerprint, route, request))
         except Refusal as refusal:
             return Refuse(refusal.detached())
         return Refuse(route.barrier) if route.barrier else Admit(request.body)
 
+    async def scope_of(self, model: str) -> Scope:
+        """A model's limit. Ollama tells it only once a request has loaded the model."""
+        with (caller := Caller()).lifetime:
+            request = Request(encode({"model": model, **(CHAT.sample or {})}), caller=caller)
+            verdict = await self.judge(self.route("POST", CHAT.name), request)
+        if not verdict.scope:
+            raise BadSetting(
+                f"cannot find the context length of {model}: {summary(verdict)['message']}"
+            )
+        return verdict.scope
+
+    async def _with_developer_as_system(
+        self, route: Route, endpoint: Endpoint[Prompt], request: Request
+    ) -> Verdict | None:
+        """None unless that change is asked for and helps. It is settled before the dear count."""
+        settings = self.rules.settings
+        if not settings.developer_as_system or settings.shadow or b"developer" not in request.body:
+            return None
+        try:
+            if Place.DEVELOPER not in places(await _unread(endpoint, request, None)):
+                return None
+            await _work_on(request, partial(_only_fingerprint, route, request))
+        except Refusal:
+            return None
+        body = await _work_on(request, partial(_as_system, endpoint, request))
+        with _holding(request, len(body)):
+            verdict = await self._judge(route, endpoint, replace(request, body=body))
+        if Place.SYSTEM in verdict.unread:
+            return None
+        return (
+            replace(verdict, rewrote="developer-as-system")
+            if isinstance(verdict, Admit)
+            else verdict
+        )
+
     async def _judge(self, route: Route, endpoint: Endpoint[Prompt], request: Request) -> Verdict:
         job, tally = await self._read(route, endpoint, request)
         if tally is None:
             return Admit(request.body)
-        count, unread = NO_COUNT, list[Unread]()
+        count, unread, scope = NO_COUNT, list[Unread](), None
         try:
             with _holding(request, tally.weight):
                 measure = await tally.finish()
                 count = measure.count.within(job.slack)
                 slides = Cuts.BY_SLIDING in endpoint.cuts
                 limits = self.rules.limits(measure.window, request.cap, slides)
+                scope = Scope(
+                    job.model, min(limits.model_len, limits.cap), partial(cure_for, limits=limits)
+                )
                 if measure.check:
                     await measure.check(limits)
             output, body = _apply_rules(job, count, limits, measure), request.body
-            unread = await _unread(endpoint, request, measure)
-            check_unread(unread, self.rules.settings.allow_unread)
+            unread = await _unread(endpoint, request, measure.template)
+            check_unread(unread, self.rules.allowed_unread)
             if output and job.output:
                 rewrite = partial(_with_limit, endpoint, request, job.output, output)
                 body = await _work_on(request, rewrite)
         except Refusal as refusal:
-            return Refuse(refusal.renaming(job.renamed).detached(), count, places(unread))
-        return Admit(body, count, endpoint.identity, output, endpoint.may_cut(job), places(unread))
+            return Refuse(refusal.renaming(job.renamed).detached(), count, places(unread), scope)
+        return Admit(
+            body,
+            count,
+            endpoint.identity,
+            output,
+            endpoint.may_cut(job),
+            places(unread),
+            scope,
+            answer=measure.answer,
+        )
 
     async def _read(
         self, route: Route, endpoint: Endpoint[Prompt], request: Request
@@ -132,9 +188,9 @@ class Gate:
             model=model,
             is_client=True,
             size=len(request.body),
+            allowance=Allowance(len(request.body)),
             reach=reach,
             total_reach=total_cap,
-            true_size=caller.true_size or route.api.needs_true_size,
         )
 
 
@@ -144,7 +200,8 @@ async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterato
 
     `may_run` allows a tiny request to be run on the model, to test a count.
     """
-    tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
+    named = None if settings.tokenizer == "auto" else settings.tokenizer
+    tokenizer = LocalTokenizer(named) if named else None
     client = Client()
     async with client.session:
         yield Gate(Site(settings, client, tokenizer, may_run))
@@ -165,16 +222,14 @@ async def _work_on(request: Request, work: Callable[[], workers.Result]) -> work
         return await workers.run(len(request.body), work)
 
 
-async def _unread(endpoint: Endpoint[Prompt], request: Request, measure: Measure) -> list[Unread]:
+async def _unread(endpoint: Endpoint[Prompt], request: Request, template: Hashable) -> list[Unread]:
     def outline() -> list[Skeleton]:
         body = endpoint.parse(request.body, request.content_type)
-        return list(skeletons(body, endpoint.api.content))
+        return list(skeletons(body, endpoint.api.content, Allowance(len(request.body))))
 
     made = await _work_on(request, outline) if endpoint.show else []
     with _holding(request, sum(skeleton.weight for skeleton in made)):
-        return await find_unread(
-            endpoint, made, replace(request.caller, is_client=True), measure.template
-        )
+        return await find_unread(endpoint, made, replace(request.caller, is_client=True), template)
 
 
 def _parse(route: Route, request: Request) -> JsonObject:
@@ -206,7 +261,11 @@ def _apply_rules(
 
     ask = job.output
     generates = job.answers or ask is not None
-    check_length(count, limits, generates=generates, param=job.param, name_of=name_of)
+    # A limit that is not clamped must fit as it is.
+    needed = (limits.min_output if limits.clamp else ask and ask.tokens) or 0
+    check_length(
+        count, limits, generates=generates, param=job.param, name_of=name_of, output=needed
+    )
     if count.at_least:
         raise uncountable(job.param, f"the server stopped counting at {count.longest - 1} tokens")
     if job.total_param:
@@ -216,6 +275,15 @@ def _apply_rules(
         asked = (ask.tokens or ask.unset_means or 0) if ask else 0
         check_truncation(job.truncation, count, limits, output.tokens if output else asked, name_of)
     return output
+
+
+def _as_system(endpoint: Endpoint[Prompt], request: Request) -> bytes:
+    body = endpoint.parse(request.body, request.content_type)
+    for turns in body.get("messages"), body.get("input"):
+        for turn in turns if isinstance(turns, list) else ():
+            if isinstance(turn, dict) and turn.get("role") == "developer":
+                turn["role"] = "system"
+    return encode(body)
 
 
 def _with_limit(

@@ -9,10 +9,11 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from logging.handlers import QueueListener
-from typing import Literal
+from pathlib import Path
+from typing import Literal, TextIO
 
 Level = Literal["debug", "info", "warning", "error"]
 
@@ -32,10 +33,16 @@ class _Sink(QueueListener):
         self.least_rank = _RANKS["info"]
         self.in_background = False
         self.dropped = 0
+        # Takes the place of standard error.
+        self.file: TextIO | None = None
+
+    @property
+    def stream(self) -> TextIO:
+        return self.file or sys.stderr
 
     def write(self, line: str) -> None:
         try:
-            (self.waiting.put_nowait if self.in_background else sys.stderr.write)(line)
+            (self.waiting.put_nowait if self.in_background else self.stream.write)(line)
         except (OSError, queue.Full):
             self.dropped += 1
 
@@ -44,7 +51,7 @@ class _Sink(QueueListener):
         data = str(record).encode()
         try:
             while data:
-                data = data[os.write(sys.stderr.fileno(), data) :]
+                data = data[os.write(self.stream.fileno(), data) :]
         except OSError:
             self.dropped += 1
 
@@ -66,16 +73,34 @@ def never_blocking() -> Iterator[None]:
         sink.in_background = False
 
 
+@contextlib.contextmanager
+def to_file(path: Path) -> Iterator[None]:
+    with path.open("a", encoding="utf-8", buffering=1) as sink.file:
+        try:
+            yield
+        finally:
+            sink.file = None
+
+
+def coloured(text: str) -> str:
+    return text if os.environ.get("NO_COLOR") else f"\x1b[31m{text}\x1b[0m"
+
+
 def set_level(level: Level) -> None:
     sink.least_rank = _RANKS[level]
 
 
-def log(level: Level, event: str, **fields: object) -> None:
+def log(
+    level: Level, event: str, for_a_person: Callable[[], str] | None = None, /, **fields: object
+) -> None:
     """A field that is None is left out."""
     if _RANKS[level] < sink.least_rank:
         return
     given = {name: value for name, value in fields.items() if value is not None}
-    if sys.stderr.isatty():
+    is_terminal = sink.stream.isatty()
+    if is_terminal and for_a_person:
+        sink.write(for_a_person() + "\n")
+    elif is_terminal:
         pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
         sink.write(f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n")
     else:

@@ -1,51 +1,135 @@
-"""Every call that differs by platform."""
+"""Every call that differs by platform. Windows lacks most of what is optional here."""
 
 import asyncio
 import contextlib
-import fcntl
+import importlib
 import os
-import resource
 import signal
 import socket
 import struct
-import termios
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
-import uvloop
+Result = TypeVar("Result")
 
-run = uvloop.run
+# Their Unix names are looked up as the program runs.
+_os: Any = os
+_signal: Any = signal
+_socket: Any = socket
+
+
+def _optional(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+_fcntl, _resource, _termios = map(_optional, ("fcntl", "resource", "termios"))
+_HAS_UNIX_SIGNALS = hasattr(signal, "SIGHUP")
+
+
+def run(work: Coroutine[Any, Any, Result]) -> Result:
+    uvloop = _optional("uvloop")
+    with asyncio.Runner(loop_factory=uvloop and uvloop.new_event_loop) as runner:
+        return runner.run(work)
 
 
 def hold_reloads() -> None:
     """Until `on_reload` has been called, the signal waits."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    if _HAS_UNIX_SIGNALS:
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, {_signal.SIGHUP})
 
 
 def on_reload(reload: Callable[[], None]) -> None:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
+    if _HAS_UNIX_SIGNALS:
+        _on(_signal.SIGHUP, reload)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {_signal.SIGHUP})
 
 
 def on_stop(stop: Callable[[], None]) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+        _on(number, stop)
+
+
+def _on(number: int, act: Callable[[], None]) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        loop.add_signal_handler(number, act)
+    except NotImplementedError:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(act))
+
+
+@contextlib.contextmanager
+def child(command: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a command, and pass signals on to it.
+
+    It shares the terminal's process group. With no terminal it leads a group of its own, and
+    whatever it leaves behind there is ended.
+    """
+
+    def send(number: int, frame: object = None) -> None:
+        if process is None:
+            early.append(number)
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if leads:
+                _os.killpg(process.pid, number)
+            elif number not in from_the_keyboard:  # the terminal has sent those to both
+                process.send_signal(number)
+
+    process: subprocess.Popen[bytes] | None = None
+    leads, early = _HAS_UNIX_SIGNALS and not _has_terminal(), list[int]()
+    from_the_keyboard = {signal.SIGINT, getattr(signal, "SIGQUIT", signal.SIGINT)}
+    numbers = {*from_the_keyboard, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+    before = {number: signal.signal(number, send) for number in numbers}
+    try:
+        process = subprocess.Popen(command, env=env, process_group=0 if leads else None)
+        for number in early:
+            send(number)
+        yield process
+    finally:
+        if leads:
+            send(_signal.SIGKILL)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def raise_file_limit() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    """A stream takes two sockets, and the usual soft limit is 1,024, or 256 on macOS."""
+    if _resource:
+        _, hard = _resource.getrlimit(_resource.RLIMIT_NOFILE)
+        for soft in 10240, hard:  # macOS refuses its own hard limit
+            with contextlib.suppress(ValueError, OSError):
+                _resource.setrlimit(_resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def notify_systemd(state: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
+        with (
+            socket.socket(_socket.AF_UNIX, socket.SOCK_DGRAM) as sock,
+            contextlib.suppress(OSError),
+        ):
             sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
 def unsent_bytes(descriptor: int) -> int:
-    """What the kernel still holds of all that was written to a socket."""
-    with contextlib.suppress(OSError):
-        return int(struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0])
+    """What the kernel still holds of all that was written to a socket, where it says."""
+    with contextlib.suppress(OSError, AttributeError):
+        return int(struct.unpack("i", _fcntl.ioctl(descriptor, _termios.TIOCOUTQ, bytes(4)))[0])
     return 0
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    linger_none = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger_none)

@@ -59,7 +59,7 @@ class _Lane:
 
 @lru_cache(maxsize=1)
 def _lanes(loop: asyncio.AbstractEventLoop) -> tuple[_Lane, ...]:
-    return _Lane(loop, 2, 0), _Lane(loop, 2, 0), _Lane(loop, 1, _REST_TURNS)
+    return _Lane(loop, 2, 0), _Lane(loop, 2, _REST_TURNS), _Lane(loop, 1, _REST_TURNS)
 
 
 async def run(size: int, work: Callable[[], Result]) -> Result:

@@ -86,7 +86,7 @@ def long_ledger() -> Iterator[Row]:
     _, run, request, result = map(json.loads, sample[:4])
     with tempfile.NamedTemporaryFile("w") as file:
         print(json.dumps(run), file=file)
-        for number in range(_LEDGER_REQUESTS):
+        for number in range(1, _LEDGER_REQUESTS + 1):
             own = {"n": number, "prompts": [secrets.token_hex(16)], "tokens": [number % 9000 + 1]}
             print(
                 json.dumps(request | own), json.dumps(result | {"n": number}), sep="\n", file=file

@@ -11,7 +11,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import aiohttp
 import uvloop
@@ -34,7 +34,9 @@ def measure(vllm: Server, instant: Server, writer: Writer) -> Iterator[Row]:
         slow_reader = pool.submit(_slow_reader, instant)  # it takes minutes, and next to no work
         with python("-m", "bench.stubs", "slow", "{port}", vllm.url) as slow:
             yield from _memory(slow)
-        yield _stall(instant)
+        yield _stall(instant, "2.8 million token ids", 2_800_000, 16)
+        yield _stall(instant, "1 MB of token ids", 140_000, 200)
+        yield _unfinished_heads(instant)
         yield _abandoned(instant, writer)
         yield _unread_log(instant)
         yield slow_reader.result()
@@ -70,17 +72,32 @@ def _memory(slow: Server) -> Iterator[Row]:
         ]
 
 
-def _stall(instant: Server) -> Row:
-    body = json.dumps({"prompt": [12345] * 2_800_000}).encode()
+def _stall(instant: Server, name: str, ids: int, bodies: int) -> Row:
+    body = json.dumps({"prompt": [12345] * ids}).encode()
     with proxy(instant.url) as server:
         one, many = (
             statistics.median(_longest_wait(server, [body] * count) for _ in range(3))
-            for count in (1, 16)
+            for count in (1, bodies)
         )
     return [
-        "16 bodies of 2.8 million token ids at once",
+        f"{bodies} bodies of {name} at once",
         f"`/healthz` waits up to {many:.2f} s, and {one:.2f} s beside one such body",
         verdict("at most 2x", many <= 2 * one),
+    ]
+
+
+def _unfinished_heads(instant: Server) -> Row:
+    fields = b"".join(b"X-%d: %s\r\n" % (number, b"k" * 65000) for number in range(250))
+    with proxy(instant.url) as server, ExitStack() as stack:
+        for _ in range(30):
+            sock = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            with suppress(ConnectionError):
+                sock.sendall(b"POST / HTTP/1.1\r\n" + fields)
+        peak = server.peak_megabytes()
+    return [
+        "30 heads of 16 MB that never end",
+        f"{peak:.0f} MB at the peak",
+        verdict("under 100 MB", peak < 100),
     ]
 
 

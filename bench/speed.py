@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from admission.testing.simulator import MODEL
-from bench import first_token, footprint, heavy, streams, throughput
+from bench import first_token, footprint, heavy, ollama_work, searching, streams, throughput
 from bench.latency import (
     Contender,
     added_to_chat,
@@ -58,11 +58,11 @@ def main() -> None:
             "local chat": added_to_chat(chatting, instant),
         }
         ms = race({name: (one, _TOKENS) for name, one in contenders.items()}, writer, _ROUNDS)
-        ms |= _histories(chatting, instant, writer)
+        ms |= _histories(instant, writer)
         growth = _growth({"`/tokenize`": remote, "`--tokenizer`": local}, shim, vllm, writer)
         small = throughput.measure(vllm, writer)
         chunks = streams.measure(instant)
-        loads = list(heavy.measure(vllm, instant, writer))
+        loads = [*heavy.measure(vllm, instant, writer), *searching.measure(instant, writer)]
         costs = [
             *footprint.at_rest(shim),
             *footprint.hostile(shim, writer),
@@ -70,7 +70,11 @@ def main() -> None:
             *footprint.long_file(vllm, writer),
             *footprint.long_ledger(),
         ]
-    comparisons = [*_comparisons(ms, small, chunks), *first_token.measure(writer)]
+    comparisons = [
+        *_comparisons(ms, small, chunks),
+        *first_token.measure(writer),
+        *ollama_work.measure(writer),
+    ]
     sections = [
         f"Measured on {machine()}, with vLLM 0.35 and SmolLM2's tokenizer.\n",
         "![Added latency and processor time](performance.svg)\n",
@@ -105,8 +109,8 @@ def _real_vllm() -> Server:
     )
 
 
-def _histories(local: Server, instant: Server, writer: Writer) -> dict[str, float]:
-    with proxy(instant.url, "--cap", _MODEL_LEN) as remote:
+def _histories(instant: Server, writer: Writer) -> dict[str, float]:
+    with proxy(instant.url, "--cap", _MODEL_LEN) as remote, proxy(instant.url, "--agent") as local:
         contenders = {}
         for path in _HISTORY_PATHS:
             payload = history(writer.tokens(_HISTORY_TOKENS), path)
@@ -164,7 +168,7 @@ def _comparisons(
     more, per_chunk = ms["remote 32"] / ms["remote"], chunks["proxy"] / chunks["relay"]
     histories = [
         less(
-            f"A 96,000-token agent history on `{path}`, `--tokenizer`",
+            f"A 96,000-token agent history on `{path}`, `--agent`",
             f"local {path}",
             f"remote {path}",
             "counted by vLLM",

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import yaml
 
-from admission.cli import parse_arguments, settings_from
+from admission.commands.arguments import parse_arguments, settings_from
 from admission.config.settings import Settings, variable_of
 from admission.config.spyre import read_hardware
 from tests.support.deploy import (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from admission.cli import parse_arguments, settings_from
+from admission.commands.arguments import parse_arguments, settings_from
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings
 from admission.config.spyre import read_hardware

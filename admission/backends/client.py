@@ -23,6 +23,8 @@ MAX_HEADERS = 256
 # vLLM closes an idle connection after 5 s, and a POST sent into that close cannot be repeated.
 _IDLE_SECONDS = 2
 _CONNECT_SECONDS = 10
+# The reply to a call may have this many bytes, and this many for each that was sent.
+_REPLY_BYTES, _REPLY_RATIO = 16 << 20, 24
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,21 @@ class Client:
                     auto_decompress=True,
                 ) as reply,
             ):
-                raw = await reply.read()
+                raw, most = bytearray(), _REPLY_BYTES + _REPLY_RATIO * len(payload or b"")
+                async for piece in reply.content.iter_any():
+                    raw += piece
+                    if len(raw) > most:
+                        raise Refusal(
+                            Code.UPSTREAM_UNREACHABLE,
+                            f"{origin} sent over {most} bytes in one reply",
+                        )
         except (aiohttp.ClientError, TimeoutError) as error:
             raise connection_failure(url, error, patience) from None
         self.heard[origin] = ended = time.monotonic()
         # A query may hold the client's text.
         shown, ms = url.partition("?")[0], round((ended - started) * 1000, 1)
         log("debug", "call", method=method, url=shown, status=reply.status, ms=ms)
-        return Answer(reply.status, object_or_empty(raw), reply.headers)
+        return Answer(reply.status, object_or_empty(bytes(raw)), reply.headers)
 
     async def insist(
         self, origin: str, path: str, payload: bytes | None = None, **options: Any

@@ -1,5 +1,6 @@
 """What a kind of server is, and what it uses to find its own."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -8,7 +9,7 @@ from admission.backends.client import Answer, Client
 from admission.config.settings import Settings
 from admission.core.errors import Refusal, not_ready
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Identity, Row, Server, rows
+from admission.core.server import Api, Finding, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.tokenizer.local import LocalTokenizer
 from admission.wire.apis import unguarded
@@ -114,6 +115,17 @@ class Kind:
     ) -> Server:
         routes = rows(*listed, *([unguarded(*self.closed)] if self.closed else ()))
         return Server(self.name, self.title, identity, identity.origin, models, routes, **rest)
+
+
+def version_in(given: object) -> tuple[int, ...]:
+    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(given))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def untested(title: str, newest: str) -> Finding:
+    return Finding(
+        "note", "version", f"this {title} is newer than {newest}, the newest that was tested"
+    )
 
 
 def as_event(refusal: Refusal) -> Lost | Slow:

@@ -13,6 +13,7 @@ from admission.core.states import State
 from admission.wire.apis import OTHER, helper
 from admission.wire.paths import matches, normalised
 
+_SAFE = ("GET", "HEAD", "OPTIONS")
 _STORED_RESPONSE = helper("/v1/responses/{id}")
 
 
@@ -37,7 +38,9 @@ class Router:
     def resolve(self, state: State, method: str, raw_path: str, has_body: bool) -> Route:
         server, is_post = state.server, method == "POST"
         row = _posted(server, raw_path) if is_post else _other(server, method, raw_path, has_body)
-        is_closed = isinstance(row, Closed) or (is_post and self._strict and isinstance(row, Pass))
+        is_closed = isinstance(row, Closed) or (
+            self._strict and method not in _SAFE and isinstance(row, Pass)
+        )
         is_passed = (is_post or is_closed) and unquote(raw_path).rstrip("/") in self._passed
         api, origin = row.api, self._origin(server, row, is_passed)
         endpoint = row if isinstance(row, Endpoint) else None

@@ -28,10 +28,10 @@ async def check(
     offline: bool,
     as_json: bool,
 ) -> int:
-    if offline and not settings.tokenizer:
+    if offline and settings.tokenizer in (None, "auto"):
         raise BadSetting("--offline needs --tokenizer, since there is no server to count")
     async with open_gate(settings, may_run=False) as gate:
-        with open_data(name, settings.max_body_bytes) as data:
+        with open_data(name, settings.max_body_bytes, reading.layout) as data:
             await _prepare(gate, reading, offline=offline)
             pending: deque[asyncio.Task[tuple[Record, Verdict]]] = deque()
             output = CheckOutput(gate.rules.caps()[0], data, as_json=as_json)

@@ -11,7 +11,7 @@ from admission.core.count import Count
 from admission.core.errors import Code, Refusal
 from admission.core.limits import UNLIMITED
 from admission.core.verdict import Refuse, Verdict, summary
-from admission.datasets.datafile import DataFile
+from admission.datasets.datafile import DataFile, Folder
 from admission.datasets.records import Record
 from admission.ledger import sizes
 from admission.logs import printable
@@ -40,7 +40,7 @@ class IgnoredFields:
 
 
 class CheckOutput:
-    def __init__(self, cap: int, source: DataFile, *, as_json: bool) -> None:
+    def __init__(self, cap: int, source: DataFile | Folder, *, as_json: bool) -> None:
         self._cap = cap
         self._source = source
         self._as_json = as_json

@@ -1,13 +1,15 @@
-"""`admission-proxy doctor`: test the chain link by link, and name the mend for each fault."""
+"""`admission-proxy doctor`: test the chain link by link, and name the fix for each fault."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from rich.console import Console
 from rich.text import Text
 
 from admission.backends.kinds import known_api
+from admission.commands.agents import AGENTS, ROOMY_WINDOW
 from admission.commands.blindspots import blind_spots
-from admission.config.certificate import load_certificate
+from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
 from admission.core.errors import BadSetting, Refusal
@@ -47,7 +49,11 @@ async def _examine(gate: Gate, model: str | None) -> list[Finding]:
     if state.reason:
         return [*findings, Finding("FAIL", "chain", state.reason)]
     named = {"model": model} if model else server.first_model
-    findings += [*await blind_spots(gate, server, named), *_cap(gate, server)]
+    findings += [
+        *await _lengths(gate, server, named.get("model")),
+        *await blind_spots(gate, server, named),
+    ]
+    findings += _cap(gate, server)
     if settings.shadow:
         findings.append(Finding("note", "shadow", "--shadow is on, so nothing will be refused"))
     for path in filter(known_api, settings.pass_):
@@ -55,10 +61,33 @@ async def _examine(gate: Gate, model: str | None) -> list[Finding]:
     return [*findings, await _tiny_request(gate, server, named)]
 
 
+async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Finding]:
+    """Only the model that is tested is loaded."""
+    lengths, cure = dict(server.models), ""
+    with suppress(BadSetting):  # it may only embed
+        scope = await gate.scope_of(tested or "")
+        lengths[tested or "the model"], cure = scope.limit, scope.cure(ROOMY_WINDOW)
+    findings = []
+    for model, length in lengths.items():
+        with suppress(Refusal):
+            length = length or (await server.length_of(model) if server.length_of else None)
+        if length := length or server.model_len:
+            small = [name for name, agent in AGENTS.items() if length < agent.least_window]
+            advice = (
+                f", too few for {', '.join(small)}. {cure * (model == tested)}" if small else ""
+            )
+            text = f"{model} takes {length} tokens{advice}".rstrip()
+            findings.append(Finding("note" if small else "ok", "context", text))
+    return findings
+
+
 def _certificate(settings: Settings) -> Iterator[Finding]:
     try:
-        if load_certificate(settings):
-            yield Finding("ok", "tls", f"{settings.ssl_certfile} loads, with its key")
+        if certificate := load_certificate(settings):
+            check_dates(settings, certificate)
+            yield Finding(
+                "ok", "tls", f"{settings.ssl_certfile} loads, with its key, and is in date"
+            )
     except BadSetting as error:
         yield Finding("FAIL", "tls", str(error))
 

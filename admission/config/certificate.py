@@ -6,6 +6,9 @@ from typing import Any
 from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
 
+# OpenSSL's codes for not yet valid, and for expired.
+_OUT_OF_DATE = (9, 10)
+
 
 def load_certificate(settings: Settings) -> ssl.SSLContext | None:
     if not settings.ssl_certfile:
@@ -27,6 +30,23 @@ def load_certificate(settings: Settings) -> ssl.SSLContext | None:
             "they must be a matching pair in PEM form, with no password"
         ) from None
     return context
+
+
+def check_dates(settings: Settings, context: ssl.SSLContext) -> None:
+    """The ssl module reads a certificate's dates only in a handshake, so one is made in memory."""
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    trusting.load_verify_locations(settings.ssl_certfile)
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client, server = trusting.wrap_bio(back, there), context.wrap_bio(there, back, server_side=True)
+    for side in client, server, client:
+        try:
+            side.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            if error.verify_code in _OUT_OF_DATE:
+                raise BadSetting(f"--ssl-certfile: the {error.verify_message}") from None
+        except ssl.SSLError:
+            pass  # it waits for the other side
 
 
 class Tls:

@@ -3,7 +3,10 @@
 from admission.config.settings import Cap, Settings
 from admission.config.spyre import read_hardware
 from admission.core.limits import UNLIMITED, Limits, Window
+from admission.core.unread import Place
 
+# An agent must have room for a summary of its history.
+_AGENTS_OUTPUT_SHARE, _AGENTS_MOST_OUTPUT = 16, 2048
 CLIENTS_CAP = "this client's own cap"
 
 
@@ -11,6 +14,7 @@ class Rules:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.hardware = read_hardware(settings)
+        self.allowed_unread = {*settings.allow_unread, *[Place.IMAGES] * settings.agent}
 
     def caps(self, clients_cap: Cap | None = None) -> tuple[int, int]:
         """The cap and the total cap, for a client that may have a cap of its own."""
@@ -23,10 +27,15 @@ class Rules:
     ) -> Limits:
         settings, hardware = self.settings, self.hardware
         cap, total_cap = self.caps(clients_cap)
+        model_len = min(window.model_len, settings.max_model_len or UNLIMITED)
+        share = (
+            min(model_len // _AGENTS_OUTPUT_SHARE, _AGENTS_MOST_OUTPUT) if settings.agent else None
+        )
         return Limits(
             cap=cap,
             total_cap=total_cap,
-            model_len=min(window.model_len, settings.max_model_len or UNLIMITED),
+            model_len=model_len,
+            min_output=settings.min_output_tokens or share,
             shapes=hardware.shapes,
             block_size=hardware.block_size,
             pooling_len=hardware.pooling_len,

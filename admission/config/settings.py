@@ -91,7 +91,7 @@ def _header_safe(key: SecretStr) -> SecretStr:
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Positive = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Whole, Field(gt=0, lt=2**53)]
 Cap = Annotated[Positive | Literal["auto"], WrapValidator(_cap)]
 Lengths = Annotated[tuple[Positive, ...], BeforeValidator(_split_commas)]
 Paths = Annotated[
@@ -101,7 +101,7 @@ Places = Annotated[tuple[Place, ...], BeforeValidator(_split_each)]
 Pattern = Annotated[re.Pattern[str], WrapValidator(_pattern)]
 Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
-Bytes = Annotated[ByteSize, Field(gt=0)]
+Bytes = Annotated[ByteSize, Field(gt=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Status = Annotated[
     Literal[400, 422], BeforeValidator(lambda given: {"400": 400, "422": 422}.get(str(given)))
@@ -157,9 +157,10 @@ class Settings(BaseSettings):
     upstream_timeout: Seconds = _setting(600, "SECONDS", "Longest silence from the server", gt=0)
 
     cap: Cap = _setting(32000, "TOKENS", "Longest prompt to admit, or auto for no cap")
+    agent: bool = _setting(False, "", "Settings that suit a coding agent")
     total_cap: Positive | None = _setting(None, "TOKENS", "Largest decision; the cap if unset")
     max_model_len: Positive | None = _setting(None, "TOKENS", "Context length, if none is reported")
-    tokenizer: str | None = _setting(None, "NAME", "Hugging Face name or folder to count with")
+    tokenizer: str | None = _setting(None, "NAME", "Hugging Face name, folder, or auto")
     refusal_status: Status = _setting(422, "{422,400}", "HTTP status of a refusal for length")
 
     shim: Path | None = _setting(None, "FILE", "The shim's Python file")
@@ -174,6 +175,9 @@ class Settings(BaseSettings):
     )
     block_size: Positive | None = _setting(None, "TOKENS", "Size of the blocks that prompts fill")
     default_max_tokens: Positive | None = _setting(None, "TOKENS", "Output limit where none is set")
+    min_output_tokens: Positive | None = _setting(
+        None, "TOKENS", "Least output limit to write; below it the prompt is too long"
+    )
     excess_max_tokens: Literal["refuse", "clamp"] = _setting(
         "refuse", "HOW", "For an output limit that does not fit: refuse or clamp"
     )
@@ -186,11 +190,12 @@ class Settings(BaseSettings):
         "PLACE",
         f"Admit text that the model never sees in this place; repeatable: {', '.join(Place)}",
     )
+    developer_as_system: bool = _setting(False, "", "Send unread developer messages as system")
     logits_processor_pattern: Pattern | None = _setting(None, "REGEX", "Logits processors to allow")
     pass_: Annotated[Paths, NoDecode] = _setting(
         (), "PATH", "Path to forward uncounted; repeatable"
     )
-    strict_routes: bool = _setting(False, "", "Refuse every POST that is not counted or passed")
+    strict_routes: bool = _setting(False, "", "Refuse all but reads, counted routes and --pass")
     shadow: bool = _setting(False, "", "Log what would be refused, but forward everything")
     ledger: Path | None = _setting(None, "FILE", "File that lists every request, for report")
 
@@ -216,6 +221,10 @@ class Settings(BaseSettings):
     def overridden(self) -> tuple[str, ...]:
         """The fields that the config file sets in vain, since a flag or a variable does too."""
         return self._overridden
+
+    @property
+    def has_file_keys(self) -> bool:
+        return bool(self._overridden) or any(" in " in one for one in self._sources.values())
 
     @property
     def requires_key(self) -> bool:

@@ -14,6 +14,13 @@ from admission.config.settings import Settings, flag_of, variable_of
 from admission.core.errors import BadSetting
 
 _FIELD_OF_KEY = {flag_of(field)[2:]: field for field in Settings.model_fields}
+_FOR_AN_AGENT = {
+    "cap": "auto",
+    "refusal_status": 400,
+    "excess_max_tokens": "clamp",
+    "tokenizer": "auto",
+    "developer_as_system": True,
+}
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
@@ -36,6 +43,9 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         sources[variable_of(field)] = flag_of(field)
     overridden = (one for one in in_file if one in flags or variable_of(one) in variables)
     try:
+        if Settings(**values).agent:
+            implied = {variable_of(field): value for field, value in _FOR_AN_AGENT.items()}
+            values, sources = implied | values, dict.fromkeys(implied, "--agent") | sources
         return Settings(**values).with_sources(sources, tuple(overridden))
     except ValidationError as error:
         # pydantic's own text would quote the value, which may be a key.
@@ -57,7 +67,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise BadSetting(f"--config: {path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise BadSetting(f"--config: cannot read {path}: {error}") from None
     values = {}
     for key, value in table.items():

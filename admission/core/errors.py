@@ -52,6 +52,8 @@ class Excess(NamedTuple):
 
     tokens: int
     detail: str
+    # A sentence on what would make it fit.
+    cure: str = ""
 
 
 class BadSetting(Exception):
@@ -175,11 +177,11 @@ def overflow_message(limit: int, detail: str) -> str:
     )
 
 
-def overflow(limit: int, over: int, detail: str, param: str | None) -> Refusal:
+def overflow(limit: int, over: int, detail: str, param: str | None, cure: str = "") -> Refusal:
     return Refusal(
         Code.CONTEXT_LENGTH_EXCEEDED,
-        overflow_message(limit, detail),
+        f"{overflow_message(limit, detail)} {cure}".rstrip(),
         param=param,
         limit=limit,
-        excess=Excess(over, detail),
+        excess=Excess(over, detail, cure),
     )

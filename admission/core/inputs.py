@@ -54,15 +54,27 @@ def check_length(
     generates: bool,
     param: str | None,
     name_of: Callable[[int], str | None] | None = None,
+    output: int = 0,
 ) -> None:
-    """`name_of` gives the client's name for the prompt at an index."""
+    """`name_of` gives the client's name for the prompt at an index. `output` must fit beside it."""
     allowed = ceiling(limits, generates=generates, margin=count.margin)
     longest, fit = count.longest, allowed.longest_prompt
     if longest > fit:
         name = name_of and name_of(count.prompts.index(longest))
         verb = "has at least" if count.at_least else "has" if count.exact else "is put at"
         detail = f"{f'`{name}`' if name else 'it'} {verb} {longest} tokens where {fit} fit"
-        raise overflow(allowed.limit, longest - fit, f"{detail} ({allowed.name})", param)
+        cure = cure_for(longest + (output or generates), limits)
+        raise overflow(allowed.limit, longest - fit, f"{detail} ({allowed.name})", param, cure)
+
+
+def cure_for(needed: int, limits: Limits) -> str:
+    """What would admit a prompt and its output, of so many tokens together."""
+    window, cures = limits.window, []
+    if needed > limits.cap + 1 and "--cap" in limits.cap_name:
+        cures.append("To lift the cap, start the proxy with --cap auto.")
+    if window.cure and needed > (window.input_len or [window.model_len])[0]:
+        cures.append(window.cure(needed))
+    return " ".join(cures)
 
 
 def check_total(count: Count, limits: Limits, param: str) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
 
 from admission.core.count import Slack
+from admission.core.errors import invalid
 from admission.core.inputs import Truncation
 from admission.core.jsonbody import JsonObject
-from admission.core.limits import UNLIMITED
+from admission.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, UNLIMITED
 from admission.core.output import OutputAsk
 
 Prompt_co = TypeVar("Prompt_co", covariant=True)
@@ -46,6 +47,25 @@ class Job(Generic[Prompt_co]):
 Read = Callable[[JsonObject], Job[Other]]
 
 
+class Allowance:
+    """How much a request may expand to, where a part of it is repeated for each of its prompts."""
+
+    def __init__(self, request_bytes: int = UNLIMITED) -> None:
+        self._most = self._left = FREE_EXPANSION_BYTES + MAX_EXPANSION * request_bytes
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise invalid(
+                f"The request repeats so much for each of its prompts that it expands to over "
+                f"{self._most} bytes, the limit for its size. Send fewer prompts at once."
+            )
+
+    def spent_on(self, payload: bytes) -> bytes:
+        self.spend(len(payload))
+        return payload
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """On whose behalf a count is made, and how far it need go. By default, the proxy's own."""
@@ -59,6 +79,7 @@ class Caller:
     is_client: bool = False
     # The bytes of the request.
     size: int = 0
+    allowance: Allowance = field(default_factory=Allowance)
     # A prompt far beyond this many tokens gets a lower bound in place of its count.
     reach: int = UNLIMITED
     # The same for all the prompts of a request together.

@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from admission.core.count import Count
-from admission.core.errors import Code, Refusal, overflow_message
+from admission.core.errors import Code, Refusal, overflow, overflow_message
+from admission.core.inputs import cure_for
 from admission.core.jsonbody import JsonObject
-from admission.core.limits import Limits
+from admission.core.limits import UNLIMITED, Limits
+
+# What a template may put around the reasoning, where that is part of a second prompt.
+_BETWEEN_PASSES = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,8 @@ def room(prompt_tokens: int, limits: Limits) -> int:
         blocks = -(-prompt_tokens // limits.block_size)
         return limits.model_len - blocks * limits.block_size
     rest = limits.model_len - prompt_tokens
+    if limits.window.generates_twice:
+        return (rest - _BETWEEN_PASSES) // 2
     if limits.shapes:
         fitting = (new for length, new in limits.shapes if length >= prompt_tokens)
         return min(rest, max(fitting, default=0))
@@ -57,8 +63,20 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
             param=ask.floor_param,
             limit=available,
         )
+    wanted = ask.tokens or limits.default_max_tokens or ask.unset_means or UNLIMITED
+    least = min(limits.min_output or 1, wanted)
+    if available < least and (ask.tokens is None or limits.clamp):
+        detail = (
+            f"it has {count.longest} tokens, which leaves {max(available, 0)} for the answer "
+            f"where {least} are needed{' (--min-output-tokens)' * (least > 1)}"
+        )
+        cure = (
+            cure_for(limits.model_len + 2 * (least - available), limits)
+            if limits.window.generates_twice
+            else cure_for(count.longest + least, limits)
+        )
+        raise overflow(limits.model_len, least - available, detail, None, cure)
     if ask.tokens is None:
-        wanted = limits.default_max_tokens or ask.unset_means or available
         return OutputLimit(max(min(wanted, available), ask.floor), "filled")
     if ask.tokens <= available:
         return as_given

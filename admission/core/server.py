@@ -87,6 +87,8 @@ class Measure:
     label: Callable[[int], str] | None = None
     # It changes with the model's template, where that can change under one identity.
     template: Hashable = None
+    # The reply, where the count could be made only by doing the whole work.
+    answer: bytes | None = None
 
 
 class Tally(NamedTuple):
@@ -187,6 +189,8 @@ class Server:
     # Further entries for /admission/limits, each with its source.
     limits: Mapping[str, tuple[int | None, str]] = field(default_factory=dict)
     counter: Counter | None = None
+    # Gives a model's length without loading it, where `models` does not have that.
+    length_of: Callable[[str], Awaitable[int | None]] | None = field(default=None, compare=False)
     # Whether it can be asked what its template prints.
     shows_prompts: bool = True
 

@@ -1,6 +1,8 @@
 """The two things that the gate can say of a request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from admission.core.count import NO_COUNT, Count
 from admission.core.errors import Refusal
@@ -8,6 +10,15 @@ from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.server import Identity
 from admission.core.unread import Place
+
+
+class Scope(NamedTuple):
+    """What a request was measured against."""
+
+    model: str | None
+    limit: int
+    # A sentence on how to raise the limit to so many tokens.
+    cure: Callable[[int], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +35,11 @@ class Admit:
     may_cut: bool = False
     # Where it has text that the model will not read.
     unread: tuple[Place, ...] = ()
+    scope: Scope | None = None
+    # Names a change that a flag asked for, if one was made to the body.
+    rewrote: str = ""
+    # The reply, if counting has made it already.
+    answer: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +49,7 @@ class Refuse:
     refusal: Refusal
     count: Count = NO_COUNT
     unread: tuple[Place, ...] = ()
+    scope: Scope | None = None
 
 
 Verdict = Admit | Refuse

@@ -1,17 +1,18 @@
-"""Read a data set as people have it: JSON Lines, a JSON array, CSV, TSV or Parquet."""
+"""Read a data set as people have it: JSON Lines, a JSON array, CSV, TSV, Parquet or a folder."""
 
 import csv
-import io
 import itertools
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from admission.core.errors import BadSetting, Code, Refusal, invalid
 from admission.core.jsonbody import JsonObject, parse_object
+from admission.datasets.tables import Quotes, Table
 from admission.wire.compression import CORRUPT, OPENERS
 
 # A row's number, which in a text file of lines is its line, and the row or what is wrong with it.
@@ -23,8 +24,45 @@ _NOT_TEXT = (b"\xff\xfe", b"\xfe\xff", b"{\0", b"\x1f\x8b", b"\x28\xb5\x2f\xfd",
 _PARQUET_ROWS_AT_ONCE = 256
 
 
+class Layout(NamedTuple):
+    has_header: bool = True
+    quotes: Quotes | None = None
+    # The keys that lead from each value of the file to its rows.
+    rows: str | None = None
+
+
+class Folder:
+    """Each file is a row, with its path as `id` and what it holds as `text`."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._root, self._limit = Path(name), limit
+        self._files = files_of(self._root)
+        self.size, self.position = len(self._files), 0
+
+    def rows(self) -> Iterator[Row]:
+        for path in self._files:
+            self.position += 1
+            name = path.relative_to(self._root).as_posix()
+            try:
+                if path.stat().st_size > self._limit:
+                    raise BadSetting(f"{path} is over {self._limit} bytes (--max-body-bytes)")
+                yield self.position, {"id": name, "text": path.read_text(encoding="utf-8-sig")}
+            except UnicodeDecodeError:
+                yield self.position, invalid(f"{name} is not UTF-8 text.")
+
+
+def files_of(folder: Path) -> list[Path]:
+    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return [
+        one for one in found if not any(part[0] == "." for part in one.relative_to(folder).parts)
+    ]
+
+
 class DataFile:
-    def __init__(self, name: str, stored: IO[bytes], data: IO[bytes], limit: int) -> None:
+    def __init__(
+        self, name: str, stored: IO[bytes], data: IO[bytes], limit: int, layout: Layout
+    ) -> None:
+        self._layout = layout
         self.name = name
         self._stored = stored
         self._data = data
@@ -40,7 +78,9 @@ class DataFile:
         readers = dict.fromkeys((".csv", ".tsv", ".tab"), self._table) | {".parquet": self._parquet}
         read = readers.get("".join(suffixes[-1:]), self._json)
         try:
-            yield from read()
+            steps = re.findall(r"[^.\[\]*]+", self._layout.rows or "")
+            nested = (one for _, row in read() for one in _within(row, steps))
+            yield from enumerate(nested, 1) if steps else read()
         except UnicodeDecodeError:
             raise self._not_text() from None
         except (*CORRUPT, csv.Error) as error:
@@ -56,7 +96,7 @@ class DataFile:
                 raise self._not_text()
             if not (text := line.removeprefix(_BYTE_ORDER_MARK).strip()):
                 continue
-            if is_first and (text.startswith(b"[") or text == b"{"):
+            if is_first and (text.startswith(b"[") or _opens_a_document(text)):
                 yield from self._document(line + self._data.read())
             elif len(line.rstrip(b"\r\n")) > self._limit:
                 while line and not line.endswith(b"\n"):
@@ -80,37 +120,8 @@ class DataFile:
 
     def _table(self) -> Iterator[Row]:
         csv.field_size_limit(int(self._limit))
-        text = io.TextIOWrapper(self._data, encoding="utf-8-sig", newline="")
-        opening = []
-        for line in text:
-            opening.append(line)
-            if line.strip(" \t\r\n,;") and not line.startswith("sep="):
-                break
-        header = opening[-1] if opening else ""
-        opening = ["\n" if line.startswith("sep=") else line for line in opening]
-        # Spreadsheets write semicolons wherever the comma is the decimal mark.
-        delimiter = max(",;\t", key=header.count) if ".csv" in self.name.lower() else "\t"
-        cells = csv.reader(itertools.chain(opening, text), delimiter=delimiter, strict=True)
-        names: list[str] = []
-        ended = 0
-        try:
-            for row in cells:
-                number, ended = ended + 1, cells.line_num
-                if not "".join(row).strip():
-                    continue
-                if names:
-                    yield number, _named(names, row)
-                else:
-                    names = self._header(row)
-        except csv.Error as error:
-            why = f"{error}; a cell that opens with a quote must close with one"
-            raise BadSetting(f"cannot read {self.name} from line {ended + 1}: {why}") from None
-
-    def _header(self, row: list[str]) -> list[str]:
-        names = [name.strip() for name in row]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise BadSetting(f"{self.name} has two columns named {twice[0]!r}")
-        return names
+        table = Table(self.name, self._data, is_csv=".csv" in Path(self.name).name.lower())
+        return table.rows(self._layout.quotes, has_header=self._layout.has_header)
 
     def _parquet(self) -> Iterator[Row]:
         try:
@@ -133,8 +144,11 @@ class DataFile:
 
 
 @contextmanager
-def open_data(name: str, limit: int) -> Iterator[DataFile]:
+def open_data(name: str, limit: int, layout: Layout) -> Iterator[DataFile | Folder]:
     """`limit` is the most bytes that one row may have."""
+    if Path(name).is_dir():
+        yield Folder(name, limit)
+        return
     with ExitStack() as stack:
         try:
             stored = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
@@ -142,8 +156,28 @@ def open_data(name: str, limit: int) -> Iterator[DataFile]:
             raise BadSetting(f"cannot read {name}: {error.strerror}") from None
         opener = OPENERS.get(Path(name).suffix.lower())
         yield DataFile(
-            name, stored, stack.enter_context(opener(stored)) if opener else stored, limit
+            name,
+            stored,
+            stack.enter_context(opener(stored)) if opener else stored,
+            2**31 - 3 if layout.rows else limit,
+            layout,
         )
+
+
+def _opens_a_document(line: bytes) -> bool:
+    return line.startswith(b"{") and line.endswith((b"{", b"[", b","))
+
+
+def _within(row: JsonObject | Refusal, steps: list[str]) -> Iterator[JsonObject | Refusal]:
+    """The rows nested in a value. Each also has the fields of those that hold it."""
+    if isinstance(row, Refusal) or not steps:
+        yield row
+    elif not isinstance(inner := row.get(steps[0]), list | dict):
+        yield invalid(f"The row has no list at `{steps[0]}`, which --rows names.")
+    else:
+        outer = {key: value for key, value in row.items() if key not in (steps[0], "id")}
+        for _, one in _numbered(inner if isinstance(inner, list) else [inner]):
+            yield from _within(outer | one if isinstance(one, dict) else one, steps[1:])
 
 
 def _line(number: int, text: bytes) -> Iterator[Row]:
@@ -164,17 +198,6 @@ def _requests_in(value: JsonObject) -> list[Any] | None:
 def _numbered(values: Any) -> Iterator[Row]:
     for number, value in enumerate(values, 1):
         yield number, value if isinstance(value, dict) else invalid("The row is not a JSON object.")
-
-
-def _named(names: list[str], cells: list[str]) -> JsonObject | Refusal:
-    if "".join(cells[len(names) :]).strip():
-        return invalid(
-            f"The row has {len(cells)} cells, and the first row names {len(names)} columns. "
-            "The names must be in the first row, and a cell that holds the separator needs quotes."
-        )
-    # A spreadsheet may leave out a row's last cells if they are empty.
-    named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
-    return {name or f"column {at}": cell for at, (name, cell) in enumerate(named, 1)}
 
 
 def _as_json(value: Any) -> Any:

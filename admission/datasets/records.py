@@ -1,7 +1,6 @@
 """Make a request of each row of a data set. `check` and `report --against` share this reading."""
 
-import json
-import string
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,12 +9,15 @@ from admission.backends.kinds import known_api
 from admission.core.errors import BadSetting, Refusal, invalid
 from admission.core.jsonbody import JsonObject, leaves
 from admission.datasets import shapes
+from admission.datasets.datafile import Layout
+from admission.datasets.templates import Braces, Jinja, Made, lacks, value_at
 
 # The key of the request in each provider's batch file, and the route that the key implies.
 _WRAPPERS = {"body": None, "params": "/v1/messages", "request": None, "modelInput": None}
 # The fields in which an API takes one text.
 _CARRIERS = ("messages", "prompt", "input", "texts")
 _MAY_BE_EMPTY = ("prompt", "input", "state", "query")
+_NOT_ALPACA = ("messages", "prompt", "documents", "items", "text_2", "data_2", "system", "history")
 _ID_FIELDS = ("custom_id", "recordId", "key", "id")
 # An ignored field is named if it has this many characters, or a fifth of it and more than is read.
 _LARGE_CHARS = 1000
@@ -37,26 +39,51 @@ class Record:
 
 class Reading:
     def __init__(
-        self, route: str | None = None, template: str | None = None, id_field: str | None = None
+        self,
+        route: str | None = None,
+        template: str | None = None,
+        jinja: str | None = None,
+        fields: Sequence[str] = (),
+        id_field: str | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        self.route = route
+        if (template is not None) + (jinja is not None) + bool(fields) > 1:
+            raise BadSetting("give only one of --template, --jinja and --field")
+        self.route, self.fields, self.layout = route, fields, layout or Layout()
         self._id_field = id_field
-        self._pieces = None if template is None else _parse_template(template)
+        self._template = (
+            Jinja(jinja) if jinja is not None else None if template is None else Braces(template)
+        )
+        self.makes_text = bool(self._template or fields)
+
+    def id_of(self, row: JsonObject) -> Any:
+        names = (self._id_field,) if self._id_field else _ID_FIELDS
+        return next((row[name] for name in names if row.get(name) is not None), None)
+
+    def field_values(self, row: JsonObject | Refusal) -> list[Any]:
+        if isinstance(row, Refusal):
+            raise row
+        return [value_at(row, name, "--field") for name in self.fields]
 
     def record(self, number: int, row: JsonObject | Refusal) -> Record:
         if isinstance(row, Refusal):
             return Record(number, fault=row)
-        names = (self._id_field,) if self._id_field else _ID_FIELDS
-        found = next((row[name] for name in names if row.get(name) is not None), None)
+        found = self.id_of(row)
         try:
             if self._id_field and self._id_field not in row:
-                raise _lacks(row, self._id_field, "--id-field")
-            path, body, unread = self._from_template(row) if self._pieces else self._as_given(row)
+                raise lacks(row, self._id_field, "--id-field")
+            if self.field_values(row):
+                return Record(number, found)
+            made = self._template.make(row) if self._template else _ready_made(row)
+            path, body, unread = self._carrying(made, row) if made else self._as_given(row)
         except Refusal as fault:
             return Record(number, found, fault=fault.detached())
         api = known_api(path)
         content = api.content if api else tuple(body)
         unread |= {name: value for name, value in body.items() if name not in content}
+        given = [body[name] for name in content if name in body]
+        if given and all(leaf in (None, "", "user") for leaf in leaves(given)):
+            return Record(number, found, path, fault=invalid("Nothing was read from the row."))
         return Record(number, found, path, body, None, content, _large(unread, body, content))
 
     def _as_given(self, row: JsonObject) -> tuple[str, JsonObject, JsonObject]:
@@ -72,16 +99,8 @@ class Reading:
         path = _path_in(row) or self.route or _WRAPPERS[wrapper] or shapes.path_of(body)
         return path, body, {name: value for name, value in row.items() if name != wrapper}
 
-    def _from_template(self, row: JsonObject) -> tuple[str, JsonObject, JsonObject]:
-        assert self._pieces
-        text = ""
-        for literal, name in self._pieces:
-            if name is not None and row.get(name) is None:
-                raise _lacks(row, name, "--template")
-            value = "" if name is None else row[name]
-            text += literal + (
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            )
+    def _carrying(self, made: Made, row: JsonObject) -> tuple[str, JsonObject, JsonObject]:
+        text, used = made
         path = self.route or shapes.CHAT
         api = known_api(path)
         fields = [name for name in api.content if name in _CARRIERS] if api else ["messages"]
@@ -90,28 +109,17 @@ class Reading:
         carried = {"messages": [{"role": "user", "content": text}], "texts": [text]}.get(
             fields[0], text
         )
-        used = {name for _, name in self._pieces}
         return path, {fields[0]: carried}, {key: row[key] for key in row if key not in used}
 
 
-def _parse_template(template: str) -> list[tuple[str, str | None]]:
-    try:
-        parsed = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise BadSetting(f"--template: {error}; write {{{{ and }}}} for a brace itself") from None
-    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-        raise BadSetting(
-            "--template: put only a field's name in braces; write {{ for a brace itself"
-        )
-    if all(name is None for _, name, _, _ in parsed):
-        raise BadSetting('--template: it names no field; write one in braces, as in "{context}"')
-    return [(literal, name) for literal, name, _, _ in parsed]
-
-
-def _lacks(row: JsonObject, name: str, flag: str) -> Refusal:
-    return invalid(
-        f"The row has no value for `{name}`, which {flag} names. It has {shapes.field_names(row)}."
-    )
+def _ready_made(row: JsonObject) -> Made | None:
+    """The text of an Alpaca row, or of a file in a folder."""
+    if row.keys() == {"id", "text"}:
+        return Braces("{text}").make(row)
+    if "instruction" not in row or row.keys() & _NOT_ALPACA:
+        return None
+    names = [name for name in ("instruction", "input") if row.get(name)] or ["instruction"]
+    return Braces("\n\n".join(f"{{{name}}}" for name in names)).make(row)
 
 
 def _path_in(row: JsonObject) -> str | None:

@@ -1,5 +1,6 @@
 """Tell which API a request's body is for, and restate the formats that no server takes."""
 
+import json
 from typing import Any
 
 from admission.backends.vllm.readers.scoring import RERANK_SHAPE, SCORE_SHAPES
@@ -42,7 +43,8 @@ def path_of(body: JsonObject) -> str:
     if "input" not in body:
         raise invalid(
             f"The row has no `messages`, `prompt`, `input` or `state`, only {field_names(body)}. "
-            'Say how to make a prompt of it, as in --template "Read: {context}".'
+            f'Say how to make a prompt of it, as in --template "Read: {{context}}".'
+            f"{nested_rows_hint(body)}"
         )
     given = body["input"]
     if body.keys() & _RESPONSES_FIELDS or _objects(given):
@@ -56,10 +58,27 @@ def field_names(row: JsonObject) -> str:
     return ", ".join(f"`{name[:60]}`" for name in list(row)[:20]) or "no field"
 
 
+def nested_rows_hint(row: JsonObject) -> str:
+    steps = []
+    while key := next((key for key, value in row.items() if _objects(value)), None):
+        steps.append(key[:60])
+        row = _objects(row[key])[0]
+    return f" If the rows are nested in it, give --rows {'.'.join(steps[:3])}." if steps else ""
+
+
 def restated(body: JsonObject) -> JsonObject:
-    """A ShareGPT conversation or a Gemini request as a chat, and anything else as it is."""
+    """A ShareGPT, Alpaca or Gemini conversation as a chat, and anything else as it is."""
+    if isinstance(body.get("tools"), str):
+        body = body | {"tools": _tools_in(body["tools"])}
     if "messages" in body:
         return body
+    if "instruction" in body and body.keys() & {"system", "history"}:
+        rest = dict(body)
+        with in_the_form_of("Alpaca", "history"):
+            asked = "\n\n".join(filter(None, (rest.pop("instruction"), rest.pop("input", None))))
+            said = [*(text for pair in rest.pop("history", None) or () for text in pair), asked]
+        turns = [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(said)]
+        body = rest | {"conversations": turns}
     if field := next(
         (name for name in ("conversations", "conversation") if _objects(body.get(name))), ""
     ):
@@ -75,6 +94,20 @@ def restated(body: JsonObject) -> JsonObject:
             turns = [*([{**told, "role": "system"}] if told else ()), *rest.pop("contents")]
             return rest | {"messages": [_gemini_turn(turn) for turn in turns]}
     return body
+
+
+def _tools_in(text: str) -> list[Any]:
+    """Data sets keep them as JSON in a string, and often as bare functions."""
+    try:
+        tools = json.loads(text or "[]")
+    except (ValueError, RecursionError):
+        raise invalid("`tools` is a string that is not JSON.", "tools") from None
+    return [
+        {"type": "function", "function": one}
+        if isinstance(one, dict) and not one.keys() & {"type", "input_schema"}
+        else one
+        for one in (tools if isinstance(tools, list) else [tools])
+    ]
 
 
 def _turn(turn: JsonObject) -> JsonObject:

@@ -1,12 +1,12 @@
 """A digest of each prompt in a request, by which a record can be known again without its text.
 
-Ledgers store these, so what this module computes for a given body must never change.
+Ledgers store these, so what this module computes for a given body and version never changes.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from admission.core.jsonbody import JsonObject
 
@@ -16,29 +16,56 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 _QUERIES = ("query", "queries", "data_1", "text_1")
 _DOCUMENTS = ("documents", "items", "data_2", "text_2")
 _PROMPTS = ("messages", "prompt", "input", "texts", "inputs", "content", "images")
+# From version 2 these count too, on any API.
+_ALSO_READ = ("template", "chat_template", "images")
 # The requests themselves are refused above this many prompts.
 _MOST = 16384
 
 
-def fingerprints(body: JsonObject, fields: Iterable[str]) -> list[str]:
-    """One for each prompt. `fields` are those that the model reads, so no other can matter."""
-    content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
+class Said(NamedTuple):
+    """One prompt as its texts, or as token ids."""
+
+    texts: list[Any]
+    ids: list[int]
+    # 0 for a decision's later questions, which repeat the record of its first.
+    weight: int = 1
+
+
+def fingerprints(body: JsonObject, fields: Iterable[str], version: int = 2) -> list[str]:
+    """One for each prompt. `fields` are those that the model reads."""
+    content = _content(body, fields, version)
     if "questions" in content:
         asked = content.pop("questions")
-        return _sharing(content, list(asked.values()) if isinstance(asked, dict) else _each(asked))
-    if query := next((name for name in _QUERIES if name in content), None):
-        queries = _each(content.pop(query))
-        documents = _each(next((content.pop(name) for name in _DOCUMENTS if name in content), None))
+        parts = _each(asked)
+        if isinstance(asked, dict):
+            parts = list(asked.values() if version == 1 else asked.items())
         head = _of_json(content)
+        return [
+            _of_json([head, part if version == 1 else _ordered(part)]) for part in parts[:_MOST]
+        ]
+    if pairs := _take_pairs(content):
+        (queries, documents), head = pairs, _of_json(content)
         heads = [_of_json([head, one]) for one in queries]
         return [_of_json([heads[at % len(heads)], one]) for at, one in enumerate(documents)]
-    if not (field := next((name for name in _PROMPTS if name in content), None)):
-        return []
-    prompts = _prompts(content.pop(field))
+    prompts = _take_prompts(content)
     # What they share is digested once, since there may be thousands of them.
     told = [_text(content.pop(name)) for name in ("instructions", "system") if name in content]
     around = _of_json([told, content]) if told or content else None
-    return [_of_prompt(prompt, around) for prompt in prompts]
+    return [_of_prompt(prompt, around, version) for prompt in prompts]
+
+
+def what_is_said(body: JsonObject, fields: Iterable[str]) -> list[Said]:
+    """One for each fingerprint."""
+    content = _content(body, fields, 1)
+    if "questions" in content:
+        asked = content.pop("questions")
+        parts = list(asked.values())[:_MOST] if isinstance(asked, dict) else _each(asked)
+        return [Said([content, part], [], int(at == 0)) for at, part in enumerate(parts)]
+    if pairs := _take_pairs(content):
+        queries, documents = pairs
+        return [Said([queries[at % len(queries)], one], []) for at, one in enumerate(documents)]
+    prompts = _take_prompts(content)
+    return [Said([], one) if _is_ids(one) else Said([content, _words(one)], []) for one in prompts]
 
 
 def plain_text(body: JsonObject, fields: Iterable[str]) -> str | None:
@@ -69,14 +96,51 @@ def _prompts(value: Any) -> list[Any]:
     return [value] if is_one else _each(value)
 
 
-def _sharing(shared: JsonObject, parts: list[Any]) -> list[str]:
-    head = _of_json(shared)
-    return [_of_json([head, part]) for part in parts[:_MOST]]
+def _content(body: JsonObject, fields: Iterable[str], version: int) -> JsonObject:
+    content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
+    if version == 1:
+        return content
+    content |= {name: body[name] for name in _ALSO_READ if body.get(name)}
+    content |= {"context": body["context"]} if _is_ids(body.get("context")) else {}
+    # A switch such as `enable_thinking` is no part of the data.
+    if isinstance(arguments := body.get("chat_template_kwargs"), dict):
+        texts = {k: v for k, v in arguments.items() if isinstance(v, list | dict) or " " in str(v)}
+        content |= {"chat_template_kwargs": texts} if texts else {}
+    return content | ({"state": json.dumps(content["state"])} if "state" in content else {})
 
 
-def _of_prompt(prompt: Any, around: str | None) -> str:
+def _ordered(question: Any) -> list[Any]:
+    """The model reads a question's options in their order, which sorted keys would lose."""
+    asked = question[1] if isinstance(question, tuple) else question
+    return [question, json.dumps(asked.get("criteria")) if isinstance(asked, dict) else None]
+
+
+def _take_pairs(content: JsonObject) -> tuple[list[Any], list[Any]] | None:
+    if not (query := next((name for name in _QUERIES if name in content), None)):
+        return None
+    queries = _each(content.pop(query))
+    return queries, _each(next((content.pop(name) for name in _DOCUMENTS if name in content), None))
+
+
+def _take_prompts(content: JsonObject) -> list[Any]:
+    field = next((name for name in _PROMPTS if name in content), None)
+    return _prompts(content.pop(field)) if field else []
+
+
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
+
+
+def _words(value: Any) -> Any:
+    """Without the roles and types, which would stand between the parts of a text."""
+    if isinstance(value, dict):
+        return [_words(item) for key, item in value.items() if key not in ("role", "type")]
+    return [_words(item) for item in value] if isinstance(value, list) else value
+
+
+def _of_prompt(prompt: Any, around: str | None, version: int) -> str:
     plain = _plain(prompt)
-    if isinstance(plain, list) and plain and isinstance(plain[0], int):
+    if _is_ids(plain) and (version == 1 or not around):
         return of_ids(plain)
     return _of_text(plain) if isinstance(plain, str) and not around else _of_json([around, plain])
 

@@ -1,11 +1,13 @@
-"""The lines of a ledger, version 1. docs/ledger.md describes each key."""
+"""The lines of a ledger, version 2. docs/ledger.md describes each key."""
 
 from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
 from admission.core.jsonbody import JsonObject
 
-VERSION = 1
+VERSION = 2
+# A record's digest, how much of it a prompt holds, and 0 if the prompt before has claimed it.
+Found = tuple[str, float, int] | None
 
 
 class RunLine(TypedDict):
@@ -19,7 +21,9 @@ class RunLine(TypedDict):
     server: str | None
     models: JsonObject
     limits: JsonObject
+    caps: NotRequired[JsonObject]
     shadow: bool
+    first: NotRequired[bool]
 
 
 class RequestLine(TypedDict):
@@ -39,6 +43,7 @@ class RequestLine(TypedDict):
     total: int | None
     exact: bool | None
     unread: NotRequired[Sequence[str]]
+    records: NotRequired[Sequence[Found]]
     code: NotRequired[str]
     limit: NotRequired[int | None]
     over: NotRequired[int | None]
@@ -56,10 +61,32 @@ class ResultLine(TypedDict):
     answered: bool
     billed: int | None
     mismatch: bool
-    # Releases before 0.2.0 did not write it.
     confirmed: NotRequired[bool]
     hit_output_limit: bool
+    hit_written_limit: NotRequired[bool]
     code: NotRequired[str]
 
 
-Line = RunLine | RequestLine | ResultLine
+class EndLine(TypedDict):
+    """Written when the proxy stops."""
+
+    version: int
+    type: Literal["end"]
+    run: str
+    time: str
+    requests: int
+    results: int
+
+
+class CommandLine(TypedDict):
+    """Written by `run`, once it has compared the ledger with the data."""
+
+    version: int
+    type: Literal["command"]
+    run: str
+    program: str
+    status: int
+    comparison: JsonObject | None
+
+
+Line = RunLine | RequestLine | ResultLine | EndLine | CommandLine

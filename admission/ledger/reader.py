@@ -47,10 +47,10 @@ class Reader:
                 continue
             if not isinstance(line, dict) or not isinstance(line.get("version"), int):
                 raise self.damaged()
-            if line["version"] != VERSION:
+            if not 1 <= line["version"] <= VERSION:
                 found = f"{self.name} is a ledger of version {line['version']}"
                 raise BadSetting(
-                    f"{found}, and this release reads {VERSION}; upgrade admission-proxy"
+                    f"{found}, and this release reads up to {VERSION}; upgrade admission-proxy"
                 )
             if torn_at and line.get("type") != "run":
                 raise self.damaged(torn_at)

@@ -33,13 +33,18 @@ def in_words(sizes: Counter[int]) -> str:
 
 def histogram(sizes: Counter[int], limit: int) -> list[Bin]:
     """Equal bins up to `limit`, and one for all that is over it."""
-    counts = [0] * (_BINS + 1)
+    bins = min(_BINS, limit)
+    counts = [0] * (bins + 1)
     for size, prompts in sizes.items():
-        counts[min(max(size - 1, 0) * _BINS // limit, _BINS)] += prompts
-    within = [
-        Bin(f"up to {-(-limit * (at + 1) // _BINS)}", counts[at], False) for at in range(_BINS)
-    ]
-    return [*within, Bin(f"over {limit}", counts[_BINS], True)]
+        counts[min(max(size * bins - 1, 0) // limit, bins)] += prompts
+    within = [Bin(f"up to {limit * (at + 1) // bins}", counts[at], False) for at in range(bins)]
+    return [*within, Bin(f"over {limit}", counts[bins], True)]
+
+
+def on_their_own_scale(sizes: Counter[int], limit: int | None) -> list[Bin]:
+    if limit and max(sizes) > limit:
+        return histogram(sizes, limit)
+    return histogram(sizes, max(sizes))[:-1]
 
 
 def drawn(bins: list[Bin]) -> list[str]:

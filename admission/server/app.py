@@ -6,14 +6,16 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from admission.backends.routes import Route
+from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings
-from admission.core.errors import Code, Refusal, invalid, not_ready
+from admission.core.errors import BadSetting, Code, Refusal, invalid, not_ready
 from admission.core.verdict import Refuse, summary
+from admission.datasets.finder import RecordFinder
 from admission.gate import Gate
 from admission.logs import log_crash, set_level
 from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
-from admission.server.bookkeeper import Bookkeeper, open_ledger
+from admission.server.bookkeeper import Bookkeeper
 from admission.server.capacity import Capacity, Reservation
 from admission.server.cors import Cors, preflight_method
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
@@ -33,49 +35,63 @@ _DRAINING = "the proxy is shutting down"
 
 
 class App:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, gate: Gate, finder: RecordFinder | None = None) -> None:
+        self.gate = gate
         self._metrics = Metrics()
-        self._pipeline = Pipeline(gate, self._metrics)
+        self.pipeline = Pipeline(gate, self._metrics, finder)
         self._cors = Cors(gate.site.client)
         self.capacity = Capacity()
-        self.draining = False
+        certificate = load_certificate(self.settings)
+        self.tls = Tls(certificate) if certificate else None
+        # It takes no new request, and then it ends those in progress.
+        self.draining = self.cutting = False
         self.configure(self.settings)
         self._add_gauges()
 
     @property
     def settings(self) -> Settings:
-        return self._gate.rules.settings
+        return self.gate.rules.settings
 
     def configure(self, settings: Settings) -> None:
         """Put new settings in force. If they are bad, it raises and changes nothing."""
-        writer = open_ledger(settings.ledger) if settings.ledger else None
-        self._gate.configure(settings)
+        before, pipeline = self.settings, self.pipeline
+        self.gate.configure(settings)
+        try:
+            if pipeline.bookkeeper:
+                pipeline.bookkeeper.reopen(settings.ledger)
+            elif settings.ledger:
+                pipeline.bookkeeper = Bookkeeper(self.gate, settings.ledger)
+        except BadSetting:
+            self.gate.configure(before)
+            raise
         self._keys = Keys(settings) if settings.requires_key else None
         self.capacity.max_requests = settings.max_inflight
         self.capacity.max_bytes = settings.max_buffered_bytes
         set_level(settings.log_level)
-        if self._pipeline.bookkeeper:
-            self._pipeline.bookkeeper.reopen(writer)
-        elif writer:
-            self._pipeline.bookkeeper = Bookkeeper(self._gate, writer)
+
+    async def close(self) -> None:
+        if self.pipeline.bookkeeper:
+            await self.pipeline.bookkeeper.close()
 
     def reopen_ledger(self) -> None:
-        if self._pipeline.bookkeeper:
-            self._pipeline.bookkeeper.reopen()
+        if self.pipeline.bookkeeper:
+            self.pipeline.bookkeeper.reopen()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
         if path in _PROBES and request.method in _READS:
             return self._probe(path)
         route = self._route(request, path)
-        exchange, bookkeeper = Exchange.begin(request, route.api), self._pipeline.bookkeeper
+        exchange, bookkeeper = Exchange.begin(request, route.api), self.pipeline.bookkeeper
         exchange.for_ledger = bookkeeper is not None and _may_run_a_prompt(request, route)
         try:
             response = await self._answer(exchange, route, path)
             exchange.status = response.status
         except asyncio.CancelledError:
-            exchange.client_left = True
+            if self.cutting:
+                exchange.refusal = not_ready("the proxy stopped first (--drain-timeout)")
+            else:
+                exchange.client_left = True
             raise
         finally:
             if bookkeeper and exchange.for_ledger:
@@ -89,10 +105,10 @@ class App:
         method = request.method
         if asked := preflight_method(request):
             # It goes to the server that the request itself would.
-            route = self._gate.route(asked, _checked_path(asked, path) or path, has_body=False)
+            route = self.gate.route(asked, _checked_path(asked, path) or path, has_body=False)
             if isinstance(route.origin, str):
                 return Route(path, OTHER, route.server, route.origin)
-        route = self._gate.route(
+        route = self.gate.route(
             method, _checked_path(method, path) or path, has_body=request.body_exists
         )
         return (
@@ -112,7 +128,7 @@ class App:
                 exchange.refusal = crash
                 raise ConnectionResetError from None  # the reply has begun, and can only be cut
             response = exchange.refuse(crash, refusal_status)
-        is_own = exchange.status is None and (exchange.refusal or exchange.sent_at is None)
+        is_own = exchange.status is None
         if is_own and "Origin" in exchange.request.headers and isinstance(route.origin, str):
             # The route's own name, since the client's path may hold anything.
             asked = route.api.name if route.endpoint else "/v1/models"
@@ -124,25 +140,25 @@ class App:
         if self._keys and not _needs_no_key(request, path):
             exchange.sender = self._keys.sender_of(request.headers)
         if route.api is _LIMITS:
-            return exchange.reply(describe(self._gate, exchange.sender.cap))
+            return exchange.reply(describe(self.gate, exchange.sender.cap))
         if self.draining:
             raise not_ready(_DRAINING)
         if not path.startswith("/"):
             raise invalid("The request's target must be a path.")
         with Reservation(self.capacity) as reservation:
             if route.api is _UPSTREAM_METRICS:
-                return await self._pipeline.fetch(exchange, route, "/metrics")
+                return await self.pipeline.fetch(exchange, route, "/metrics")
             if route.api.uploads and not path.startswith("/admission/"):
                 await invite_body(request)
-                return await self._pipeline.run(exchange, route, b"", reservation)
-            state = self._gate.watch.state
+                return await self.pipeline.run(exchange, route, b"", reservation)
+            state = self.gate.watch.state
             body = await read_body(request, reservation, self.settings.max_body_bytes)
-            if self._gate.watch.state is not state:  # a body can take long to come
+            if self.gate.watch.state is not state:  # a body can take long to come
                 route = self._route(request, path)
                 exchange.api = route.api
             if path.startswith("/admission/") and not preflight_method(request):
                 return await self._check(exchange, route, body, reservation)
-            return await self._pipeline.run(exchange, route, body, reservation)
+            return await self.pipeline.run(exchange, route, body, reservation)
 
     async def _check(
         self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
@@ -152,8 +168,8 @@ class App:
             raise Refusal(Code.NOT_FOUND, f"Use GET {_LIMITS.name} or POST {_CHECK}/<route>.")
         if route.api is OTHER:
             raise Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
-        request = self._pipeline.request_of(exchange, route, body, reservation)
-        verdict = await self._pipeline.judge(exchange, route, request)
+        request = self.pipeline.request_of(exchange, route, body, reservation)
+        verdict = await self.pipeline.judge(exchange, route, request)
         if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
             raise verdict.refusal
         return exchange.reply(summary(verdict))
@@ -172,12 +188,12 @@ class App:
     def _problem(self) -> str:
         if self.draining:
             return _DRAINING
-        bookkeeper = self._pipeline.bookkeeper
-        return self._gate.watch.state.reason or (bookkeeper.problem() if bookkeeper else "")
+        bookkeeper = self.pipeline.bookkeeper
+        return self.gate.watch.state.reason or (bookkeeper.problem() if bookkeeper else "")
 
     def _add_gauges(self) -> None:
         def disagreed() -> bool:
-            counter = self._gate.watch.state.server.counter
+            counter = self.gate.watch.state.server.counter
             return bool(counter and counter.disagreement)
 
         gauge = self._metrics.gauge

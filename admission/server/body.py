@@ -4,7 +4,8 @@ aiohttp's own decompression is off: after a refusal it would go on inflating wha
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from aiohttp import HttpVersion11, web
@@ -70,12 +71,23 @@ async def inflated(pieces: list[bytes], encoding: str) -> AsyncIterator[bytes]:
     decoder = Decoder(encoding)
     steps = (step for piece in pieces for step in decoder.feed(piece))
     try:
-        while (step := await asyncio.to_thread(next, steps, None)) is not None:
-            yield step
+        while made := await asyncio.to_thread(_some_of, steps):
+            for step in filter(None, made):
+                yield step
         if not decoder.ended:
             raise EOFError
     except CORRUPT:
         raise invalid(f"The body is declared as {encoding}, but is damaged or cut short.") from None
+
+
+def _some_of(steps: Iterator[bytes]) -> list[bytes]:
+    """Enough to be worth the trip to a thread, even where each member is empty."""
+    made, size = [], 0
+    for step in itertools.islice(steps, 4096):
+        made.append(step)
+        if (size := size + len(step)) >= 1 << 20:
+            break
+    return made
 
 
 async def _gather(

@@ -1,61 +1,68 @@
 """Enter each request that may run a prompt in the ledger, before it is forwarded and after."""
 
-import itertools
 import secrets
 from pathlib import Path
 
 from admission.core.audit import Confirmed, Over, Short
-from admission.core.errors import BadSetting, not_ready
+from admission.core.errors import not_ready
 from admission.gate import Gate
-from admission.ledger.format import VERSION, Line, RequestLine, ResultLine
-from admission.ledger.writer import Writer
-from admission.logs import log, timestamp
+from admission.ledger.format import VERSION, Line, RequestLine, ResultLine, RunLine
+from admission.ledger.scribe import Scribe
+from admission.logs import timestamp
 from admission.server.exchange import Exchange
 from admission.status import describe
 
 
-def open_ledger(path: Path) -> Writer:
-    try:
-        return Writer(path)
-    except OSError as error:
-        raise BadSetting(f"--ledger: cannot open {path}: {error.strerror}") from None
-
-
 class Bookkeeper:
-    def __init__(self, gate: Gate, writer: Writer) -> None:
+    def __init__(self, gate: Gate, path: Path) -> None:
         self._gate = gate
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
-        self._numbers = itertools.count(1)
-        self._fault, self._writer = "", writer
-        self._described: tuple[object, object] | None = None
-        self._append()
+        self._requests = self._results = 0
+        self._described: tuple[object, object, RunLine] | None = None
+        self.scribe = Scribe(path)
+        self.scribe.write(self.head())
 
-    def reopen(self, writer: Writer | None = None) -> None:
-        self._writer.close()
-        self._writer, self._described = writer or self._writer, None
-        self._append()
+    def reopen(self, path: Path | None = None) -> None:
+        self.scribe.reopen(path)
+        self.scribe.write(self.head())
 
     def problem(self) -> str:
         """Why the ledger cannot be written, if it still cannot."""
-        if self._fault:
-            self._append()
-        return self._fault
+        if fault := self.scribe.fault:
+            self.scribe.write(self.head())
+        return fault
 
-    def before_forwarding(self, exchange: Exchange) -> None:
-        self._append(line := self._request_line(exchange, exchange.passage))
-        if self._fault:
-            raise not_ready(self._fault)
+    async def before_forwarding(self, exchange: Exchange) -> None:
+        line = self._request_line(exchange, exchange.passage)
         exchange.entry = line["n"]
+        if fault := await self.scribe.written(self.head(), line):
+            raise not_ready(fault)
 
     def at_the_end(self, exchange: Exchange) -> None:
+        line: Line
         if exchange.entry:
-            self._append(self._result_line(exchange, exchange.entry))
+            line = self._result_line(exchange, exchange.entry)
         else:
-            self._append(self._request_line(exchange, exchange.outcome()[0]))
+            line = self._request_line(exchange, exchange.outcome()[0])
+        self.scribe.write(self.head(), line)
 
-    def _result_line(self, exchange: Exchange, number: int) -> Line:
+    async def close(self) -> None:
+        """The last line says how many there should be, so that a loss shows."""
+        end: Line = {
+            "version": VERSION,
+            "type": "end",
+            "run": self._run,
+            "time": timestamp(),
+            "requests": self._requests,
+            "results": self._results,
+        }
+        await self.scribe.written(self.head(), end)
+        self.scribe.close()
+
+    def _result_line(self, exchange: Exchange, number: int) -> ResultLine:
         verdict, refusal = exchange.outcome()
+        self._results += 1
         line: ResultLine = {
             "version": VERSION,
             "type": "result",
@@ -67,61 +74,54 @@ class Bookkeeper:
             "billed": exchange.billed,
             "mismatch": isinstance(exchange.audit, Short | Over),
             "confirmed": isinstance(exchange.audit, Confirmed),
-            "hit_output_limit": bool(exchange.answer and exchange.answer.hit_output_limit),
+            "hit_output_limit": exchange.hit_output_limit,
+            "hit_written_limit": exchange.hit_written_limit,
         }
         if refusal:
             line["code"] = refusal.code.value
         return line
 
     def _request_line(self, exchange: Exchange, verdict: str) -> RequestLine:
-        count, number = exchange.count, next(self._numbers)
+        count, self._requests = exchange.count, self._requests + 1
         line: RequestLine = {
             "version": VERSION,
             "type": "request",
             "run": self._run,
-            "n": number,
+            "n": self._requests,
             "time": timestamp(),
             "id": exchange.id,
             "client": exchange.sender.name,
             "route": exchange.api.name,
             "verdict": verdict,
-            "prompts": exchange.fingerprints,
+            "prompts": tuple(exchange.fingerprints),
             "tokens": count.prompts,
             "total": count.total if count else None,
             "exact": count.exact if count else None,
         }
         if exchange.unread:
             line["unread"] = exchange.unread
+        if exchange.records is not None:
+            line["records"] = exchange.records
         if refusal := exchange.refusal or exchange.objection:
             line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
         return line
 
-    def _append(self, line: Line | None = None) -> None:
-        in_force = self._gate.watch.state.server, self._gate.rules
-        try:
-            if in_force != self._described:
-                self._writer.append(self._run_line())
-                self._described = in_force
-            if line:
-                self._writer.append(line)
-            self._fault = ""
-        except OSError as error:
-            fault = f"the ledger cannot be written: {error.strerror} (--ledger)"
-            if fault != self._fault:
-                log("error", "ledger_failed", reason=fault)
-            # What follows a torn line must open a run.
-            self._described, self._fault = None, fault
-
-    def _run_line(self) -> Line:
-        status = describe(self._gate)
-        return {
-            "version": VERSION,
-            "type": "run",
-            "run": self._run,
-            "time": timestamp(),
-            "proxy": status["version"],
-            "server": status["server"],
-            "models": status["models"],
-            "limits": {name: limit["value"] for name, limit in status["limits"].items()},
-            "shadow": status["shadow"],
-        }
+    def head(self) -> RunLine:
+        """The line that describes the server and the rules in force."""
+        server, rules = self._gate.watch.state.server, self._gate.rules
+        if self._described is None or self._described[:2] != (server, rules):
+            status, clients = describe(self._gate), rules.settings.clients
+            line: RunLine = {
+                "version": VERSION,
+                "type": "run",
+                "run": self._run,
+                "time": timestamp(),
+                "proxy": status["version"],
+                "server": status["server"],
+                "models": status["models"],
+                "limits": {name: limit["value"] for name, limit in status["limits"].items()},
+                "caps": {name: client.cap for name, client in clients.items() if client.cap},
+                "shadow": status["shadow"],
+            }
+            self._described = server, rules, line
+        return self._described[2]

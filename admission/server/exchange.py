@@ -15,7 +15,8 @@ from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.server import Api
 from admission.core.unread import Place
-from admission.core.verdict import Refuse, Verdict
+from admission.core.verdict import Admit, Refuse, Verdict
+from admission.ledger.format import Found
 from admission.server.auth import Sender
 from admission.wire.replies import Answered
 
@@ -44,6 +45,7 @@ class Exchange:
     # Whether it belongs in the ledger, its prompts' fingerprints, and its number if it went on.
     for_ledger: bool = False
     fingerprints: list[str] = field(default_factory=list)
+    records: list[Found] | None = None
     entry: int | None = None
 
     @classmethod
@@ -63,6 +65,17 @@ class Exchange:
     @property
     def billed(self) -> int | None:
         return self.answer.bill if self.answer else None
+
+    @property
+    def hit_written_limit(self) -> bool:
+        """Some servers call such an answer complete, so its size is looked at too."""
+        if not (self.answer and self.written and self.written.action != "copied"):
+            return False
+        return self.answer.hit_output_limit or self.answer.output_tokens == self.written.tokens
+
+    @property
+    def hit_output_limit(self) -> bool:
+        return self.hit_written_limit or bool(self.answer and self.answer.hit_output_limit)
 
     @property
     def audit(self) -> Audit:
@@ -100,11 +113,13 @@ class Exchange:
             headers["X-Admission-Shadow-Code"] = objection.code.value
         if self.unread:
             headers["X-Admission-Unread"] = ",".join(self.unread)
+        if self.sent_at is not None and isinstance(self.verdict, Admit) and self.verdict.rewrote:
+            headers["X-Admission-Rewrote"] = self.verdict.rewrote
         if self.written:
             headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers
 
-    def reply(self, body: JsonObject, status: int = 200) -> web.Response:
+    def reply(self, body: JsonObject | bytes, status: int = 200) -> web.Response:
         return json_response(body, status, self.headers())
 
     def refuse(self, refusal: Refusal, refusal_status: int) -> web.Response:
@@ -122,7 +137,8 @@ class Exchange:
 
 
 def json_response(
-    body: JsonObject, status: int = 200, headers: dict[str, str] | None = None
+    body: JsonObject | bytes, status: int = 200, headers: dict[str, str] | None = None
 ) -> web.Response:
     named = {"Server": SERVER_NAME, "Content-Type": "application/json", **(headers or {})}
-    return web.Response(body=json.dumps(body).encode(), status=status, headers=named)
+    raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return web.Response(body=raw, status=status, headers=named)

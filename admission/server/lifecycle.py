@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
 from aiohttp import web
+from yarl import URL
 
 from admission import __version__, system
 from admission.backends.client import MAX_HEADER_BYTES, MAX_HEADERS
-from admission.config.certificate import Tls, load_certificate
+from admission.config.certificate import Tls
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.gate import open_gate
 from admission.logs import capture_library_logs, log, never_blocking
+from admission.server import heads
 from admission.server.app import App
 from admission.server.reload import reload, warn_of_open_doors
 
@@ -23,7 +25,6 @@ _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 _DRAIN_POLL_SECONDS = 0.02
 SERVER_OPTIONS: dict[str, Any] = {
-    "handler_cancellation": True,  # a client that leaves must stop its generation
     "auto_decompress": False,
     "access_log": None,
     "keepalive_timeout": _KEEP_ALIVE_SECONDS,
@@ -34,33 +35,41 @@ SERVER_OPTIONS: dict[str, Any] = {
 
 
 async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
-    certificate = load_certificate(settings)
-    tls = Tls(certificate) if certificate else None
+    stops: asyncio.Queue[None] = asyncio.Queue()
     async with open_gate(settings) as gate:
         app = App(gate)
-        capture_library_logs()
         system.raise_file_limit()
-        stops: asyncio.Queue[None] = asyncio.Queue()
         system.on_stop(partial(stops.put_nowait, None))
-        system.on_reload(partial(reload, app, tls, load_again))
-        server = web.Server(app.handle, **SERVER_OPTIONS)
-        # The drain below owns the deadline, so aiohttp's own is next to none.
-        runner = web.ServerRunner(server, shutdown_timeout=0.01)
-        await runner.setup()
         with never_blocking():
-            watching = asyncio.create_task(gate.watch.run())
-            try:
-                await _listen(runner, settings, tls)
+            async with serving(app, stops):
+                system.on_reload(partial(reload, app, load_again))
+                # Listening, not /readyz: a model may load for longer than any start timeout.
+                system.notify_systemd("READY=1")
                 await stops.get()
-                await _drain(app, server, stops)
-            finally:
-                watching.cancel()
-                await runner.cleanup()
+                system.notify_systemd("STOPPING=1")
+
+
+@contextlib.asynccontextmanager
+async def serving(app: App, stops: asyncio.Queue[None] | None = None) -> AsyncIterator[str]:
+    """Listen until the block ends, and then drain. Anything in `stops` cuts that short."""
+    capture_library_logs()
+    server = heads.Server(app.handle, **SERVER_OPTIONS)
+    # The drain below owns the deadline, so aiohttp's own is next to none.
+    runner = web.ServerRunner(server, shutdown_timeout=0.01)
+    await runner.setup()
+    watching = asyncio.create_task(app.gate.watch.run())
+    try:
+        yield await _listen(runner, app.settings, app.tls)
+        await _drain(app, server, stops or asyncio.Queue())
+    finally:
+        watching.cancel()
+        app.cutting = True
+        await runner.cleanup()
+        await app.close()
 
 
 async def _drain(app: App, server: web.Server, stops: asyncio.Queue[None]) -> None:
     app.draining = True
-    system.notify_systemd("STOPPING=1")
     log("info", "draining", requests=app.capacity.requests)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(app.settings.drain_timeout):
@@ -69,7 +78,7 @@ async def _drain(app: App, server: web.Server, stops: asyncio.Queue[None]) -> No
     log("info", "stopped", requests_cut=app.capacity.requests)
 
 
-async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None) -> None:
+async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None) -> str:
     context = tls.listening if tls else None
     site = web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG, ssl_context=context)
     try:
@@ -89,8 +98,8 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
         version=__version__,
     )
     warn_of_open_doors(settings)
-    # Listening, not /readyz: a model may load for longer than any start timeout.
-    system.notify_systemd("READY=1")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
 
 
 def _busy(app: App, server: web.Server) -> bool:

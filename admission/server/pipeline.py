@@ -7,9 +7,11 @@ from aiohttp import web
 
 from admission.backends.client import is_loopback
 from admission.backends.routes import Route
+from admission.backends.tokens import Tokens
 from admission.core.errors import Refusal, not_ready
 from admission.core.job import Caller
 from admission.core.verdict import Admit, Refuse, Verdict
+from admission.datasets.finder import RecordFinder
 from admission.gate import Gate, Request
 from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
@@ -19,14 +21,16 @@ from admission.server.exchange import Exchange
 from admission.server.headers import encoding_of, writable
 from admission.server.metrics import Metrics
 from admission.server.relay import Relay, is_stream
-from admission.wire.replies import ReplyScanner
+from admission.server.searching import records_in
+from admission.wire.replies import Answered, ReplyScanner
 
 # A server that turns a web page away must get the chance to do so when it is asked for a count.
 _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")
 
 
 class Pipeline:
-    def __init__(self, gate: Gate, metrics: Metrics) -> None:
+    def __init__(self, gate: Gate, metrics: Metrics, finder: RecordFinder | None) -> None:
+        self._finder = finder
         self._gate = gate
         self._auditor = Auditor(gate, metrics)
         self._relay = Relay(gate.site)
@@ -37,10 +41,13 @@ class Pipeline:
     ) -> web.StreamResponse:
         """Judge, record, confirm, relay and audit."""
         request = self.request_of(exchange, route, body, reservation)
+        if self._finder and exchange.for_ledger:
+            tokens = Tokens(self._gate.site, route.server.origin)
+            exchange.records = await records_in(self._finder, tokens, route, request)
         verdict = await self.judge(exchange, route, request)
         if isinstance(verdict, Refuse):
             self._refuse(exchange, verdict.refusal)
-        elif verdict.output and not self._gate.rules.settings.shadow:
+        elif (verdict.output or verdict.rewrote) and not self._gate.rules.settings.shadow:
             reservation.hold_derived(len(verdict.body))
             body, exchange.written = verdict.body, verdict.output
         if isinstance(route.origin, Refusal):
@@ -48,10 +55,12 @@ class Pipeline:
         # A request to a counted route that has no prompt only loads or unloads a model.
         exchange.for_ledger &= bool(exchange.objection or verdict.count or not route.endpoint)
         if self.bookkeeper and exchange.for_ledger:
-            self.bookkeeper.before_forwarding(exchange)
+            await self.bookkeeper.before_forwarding(exchange)
         held = isinstance(verdict, Admit) and verdict.may_cut
         try:
             await self._confirm(exchange, route, verdict)
+            if isinstance(verdict, Admit) and verdict.answer:
+                return _answered_already(exchange, verdict.answer, reservation)
             host = self._host_to_keep(exchange, route)
             async with await self._relay.send(exchange, route.origin, body, host) as reply:
                 if held and reply.status == 200 and not is_stream(reply):
@@ -144,7 +153,7 @@ class Pipeline:
         reply: aiohttp.ClientResponse,
         reservation: Reservation,
     ) -> web.StreamResponse:
-        payload, scanner = await self._relay.read(reply, reservation.add), ReplyScanner(route.api)
+        payload, scanner = await self._relay.read(reply, reservation.hold), ReplyScanner(route.api)
         scanner.feed(payload)
         exchange.answer = scanner.answered()
         try:
@@ -154,3 +163,9 @@ class Pipeline:
         if route.api.annotate and exchange.answer and not self._gate.rules.settings.shadow:
             payload = route.api.annotate(payload, exchange.count)
         return await self._relay.respond(exchange, reply, payload)
+
+
+def _answered_already(exchange: Exchange, answer: bytes, reservation: Reservation) -> web.Response:
+    reservation.add(len(answer))
+    exchange.sent_at, exchange.answer = time.perf_counter(), Answered(exchange.count.total, False)
+    return exchange.reply(answer)

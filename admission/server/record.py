@@ -1,11 +1,13 @@
 """The closing step of every request: its metrics and its line in the log."""
 
 import time
+from functools import partial
 
 from admission.core.verdict import Admit
 from admission.logs import log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
+from admission.server.terminal import describe
 
 
 def record(exchange: Exchange, metrics: Metrics) -> None:
@@ -27,10 +29,14 @@ def record(exchange: Exchange, metrics: Metrics) -> None:
         metrics.upstream_seconds.labels(route).observe(ended_at - exchange.sent_at)
         if not count and exchange.request.method == "POST":
             metrics.uncounted_posts.labels(route).inc()
+    if exchange.hit_written_limit and exchange.written:
+        note = "the answer stopped at the output limit that the proxy wrote"
+        log("warning", "output_cut", id=exchange.id, max_tokens=exchange.written.tokens, note=note)
     failure = refusal.message if refusal and not refusal.blames_client else None
     log(
         "warning" if failure else "info",
         "request",
+        partial(describe, exchange, ended_at - exchange.started),
         id=exchange.id,
         client=exchange.sender.name,
         method=exchange.request.method,

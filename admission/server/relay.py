@@ -1,17 +1,17 @@
 """Send a request on exactly once, and pass its reply back as it comes."""
 
 import asyncio
-import socket
-import struct
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from admission import system
 from admission.backends.client import connection_failure
 from admission.backends.probe import Site
 from admission.core.errors import Code, Refusal
@@ -65,6 +65,7 @@ class Relay:
                 raise error.__cause__ from None
             raise connection_failure(origin, error, client.timeout) from None
         client.heard[origin] = time.monotonic()
+        _fail_if_dropped(reply)
         return reply
 
     async def _upload(
@@ -100,7 +101,9 @@ class Relay:
             async for piece in inflated(pieces, encoding):
                 hold(len(piece))
                 whole += piece
-        except (Refusal, KeyError):
+        except (Refusal, KeyError) as error:
+            if isinstance(error, Refusal) and error.is_delay:
+                raise
             why = f"{reply.url.origin()} sent a reply that cannot be decompressed"
             raise Refusal(Code.UPSTREAM_UNREACHABLE, why) from None
         return bytes(whole)
@@ -169,6 +172,34 @@ class Relay:
         return response
 
 
+def _fail_if_dropped(reply: aiohttp.ClientResponse) -> None:
+    """On a broken chunk aiohttp closes the connection, and leaves the body's reader waiting."""
+
+    def fail(closed: object = None) -> None:
+        if not (reply.content.is_eof() or reply.content.exception()):
+            reply.content.set_exception(aiohttp.ClientPayloadError())
+
+    protocol = reply.connection.protocol if reply.connection else None
+    if protocol is not None and (closed := protocol.closed):
+        # The connection may serve many more requests, so no callback is left to pile up.
+        closed.remove_done_callback(_retrieve)
+        closed.add_done_callback(_retrieve)
+        closed.add_done_callback(fail)
+        reply.content.on_eof(partial(_forget, closed, fail))
+    elif protocol is not None:
+        fail()
+
+
+def _forget(closed: asyncio.Future[None], callback: Callable[[object], None]) -> None:
+    closed.remove_done_callback(callback)
+
+
+def _retrieve(closed: asyncio.Future[None]) -> None:
+    """Or asyncio would log the connection's error as one that nobody saw."""
+    if not closed.cancelled():
+        closed.exception()
+
+
 def _reply_headers(
     exchange: Exchange, reply: aiohttp.ClientResponse, also_drop: tuple[str, ...] = ()
 ) -> CIMultiDict[str]:
@@ -194,10 +225,7 @@ def _cut(request: web.BaseRequest, *, reset: bool) -> None:
     if transport is None or transport.is_closing():
         return
     if reset:
-        linger_none = struct.pack("ii", 1, 0)
-        transport.get_extra_info("socket").setsockopt(
-            socket.SOL_SOCKET, socket.SO_LINGER, linger_none
-        )
+        system.reset_on_close(transport.get_extra_info("socket"))
         transport.abort()
     else:
         transport.close()

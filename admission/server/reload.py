@@ -3,26 +3,29 @@
 from collections.abc import Callable, Iterable
 
 from admission.backends.kinds import known_api
-from admission.config.certificate import Tls, load_certificate
+from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
 from admission.logs import log
 from admission.server.app import App
 
 
-def reload(app: App, tls: Tls | None, load: Callable[[], Settings]) -> None:
+def reload(app: App, load: Callable[[], Settings]) -> None:
     """Requests in progress go on. A bad file leaves the old settings in force."""
     old = app.settings
     try:
         new, waiting = load().live_part_over(old)
-        certificate = load_certificate(new)
+        if old.has_file_keys and not new.has_file_keys:
+            raise BadSetting("--config: the file sets nothing, as if it were caught half saved")
+        if certificate := load_certificate(new):
+            check_dates(new, certificate)
         app.configure(new)
     except BadSetting as error:
         app.reopen_ledger()
         log("error", "reload_failed", reason=str(error), note="the old settings stay in force")
         return
-    if tls and certificate:
-        tls.current = certificate
+    if app.tls and certificate:
+        app.tls.current = certificate
     if waiting:
         note = "these keep their old values until a restart"
         log("warning", "restart_needed", settings=_names(waiting), note=note)

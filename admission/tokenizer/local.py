@@ -64,6 +64,9 @@ class LocalTokenizer:
     def ids(self, prompt: Text) -> list[int]:
         return list(self._encode(prompt).ids)
 
+    def text(self, ids: list[int]) -> str:
+        return str(self._reference.decode(ids, skip_special_tokens=False))
+
     def length(self, prompt: Text) -> int:
         return len(self._encode(prompt))
 

@@ -29,7 +29,7 @@ class Fan:
         pieces = [(len(first), "")]
         for prompt in remaining:
             if not prompt.startswith(head):
-                head = head[: _common_length(head, prompt)]
+                head = head[: common_length(head, prompt)]
             pieces.append((len(head), prompt[len(head) :]))
         return cls(head, tuple(first[len(head) : split] + rest for split, rest in pieces))
 
@@ -60,10 +60,10 @@ async def count_fan(fan: Fan, encode: Encode) -> tuple[list[int], int]:
 
 def _shared_length(prompts: Sequence[list[int]]) -> int:
     # In sorted order, the first and the last part soonest.
-    return _common_length(min(prompts), max(prompts)) if len(prompts) > 1 else 0
+    return common_length(min(prompts), max(prompts)) if len(prompts) > 1 else 0
 
 
-def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
     """Bisect on slices, which compare at memory speed where a loop would take milliseconds."""
     low, high = 0, min(len(one), len(other))
     while low < high:

@@ -9,7 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from admission.core.errors import invalid
 from admission.core.inputs import check_prompt_count
 from admission.core.jsonbody import JsonObject
-from admission.core.limits import MAX_PROMPTS
+from admission.core.limits import MAX_LABEL, MAX_PROMPTS
 from admission.tokenizer.prompts import Prompt, Text, TokenIds
 
 Value = TypeVar("Value")
@@ -44,6 +44,13 @@ def plain_prompts(body: JsonObject, field: str, limit: int = MAX_PROMPTS) -> lis
     check_prompt_count(len(items), field, limit)
     special = adds_special_tokens(body)
     return [Text(item, special) if isinstance(item, str) else TokenIds(len(item)) for item in items]
+
+
+def label(value: Value, field: str) -> Value:
+    """A name or a role that is about to be repeated."""
+    if len(value if isinstance(value, str) else str(value)) > MAX_LABEL:
+        raise invalid(f"A name or a role in `{field}` is over {MAX_LABEL} characters.", field)
+    return value
 
 
 def objects(value: Any, field: str) -> list[JsonObject]:

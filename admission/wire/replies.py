@@ -12,6 +12,7 @@ from admission.wire.compression import CORRUPT, ENCODINGS, Decoder
 _HIT_LIMIT = re.compile(
     rb'(?:reason|stop_type)":\s{0,8}"(?:length|max_tokens|max_output_tokens|limit)"'
 )
+_OUTPUT = re.compile(rb'"(?:completion_tokens|output_tokens|eval_count)":\s{0,8}(\d{1,12})')
 _STREAM_ERROR = re.compile(rb'\n(?:event: ?error|error: |(?:data: ?)?\{"error":)')
 _STREAM_END = re.compile(
     rb'\ndata: ?\[DONE\]|"(?:done|stop)":\s{0,8}true'
@@ -37,6 +38,7 @@ class Answered:
 
     bill: int | None
     hit_output_limit: bool
+    output_tokens: int | None = None
 
 
 class ReplyScanner:
@@ -70,8 +72,10 @@ class ReplyScanner:
         self._search()
         # An Anthropic stream may end on a usage that has only the output.
         bill = _prompt_tokens(self._latest) or _prompt_tokens(self._earlier) or None
+        found = _OUTPUT.search(self._latest)
+        output = int(found[1]) if found else None
         whole = (self._ended and self._has_event) if self._streamed else self._is_answer(bill)
-        return Answered(bill, self._hit_limit) if whole and not self._failed else None
+        return Answered(bill, self._hit_limit, output) if whole and not self._failed else None
 
     def _is_answer(self, bill: int | None) -> bool:
         if self._size > _PARSED_BYTES:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from admission.core.errors import invalid
+from admission.core.job import Allowance
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import MAX_TEXTS
 from admission.core.unread import Place, Unread
@@ -206,15 +207,20 @@ def _classify(given: JsonObject, outer: Place) -> tuple[Place, bool]:
     return typed or place, typed is Place.TOOL_RESULTS
 
 
-def skeletons(body: JsonObject, fields: Sequence[str]) -> Iterator[Skeleton]:
+def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> Iterator[Skeleton]:
     """One for each conversation, so that those of one shape are rendered once."""
     for field in "messages", "input":
         match body.get(field):
             case [[dict(), *_], *_] as batch if field in fields:
+                # What they share is looked for with the first.
+                later = {
+                    k: v for k, v in body.items() if not (k in _FIELDS or _SAMPLING.fullmatch(k))
+                }
                 for index, one in enumerate(batch):
-                    # What they share is looked for with the first.
-                    rest = {k: v for k, v in body.items() if not (index and k in _FIELDS)}
-                    yield Skeleton(rest | {field: [one]}, fields, index)
+                    rest = later if index else body
+                    made = Skeleton(rest | {field: [one]}, fields, index)
+                    allowance.spend(len(made.payload))
+                    yield made
                 return
     yield Skeleton(body, fields)
 

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from admission.backends.watch import Watch
 from tests.standins.ollama import Ollama
-from tests.standins.others import Generic
+from tests.standins.others import Generic, Sglang
 from tests.support.inprocess import run, soon
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.servers import words
@@ -110,11 +110,8 @@ async def test_an_ollama_reply_that_is_billed_below_its_preflight_is_withheld(se
     assert (await (await serve(ollama)).post(NATIVE, chat())).outcome == (502, "count_mismatch")
 
 
-@pytest.mark.parametrize(
-    "entry", [{"remote_host": "elsewhere"}, {"details": {"format": "safetensors"}}]
-)
-async def test_a_model_that_ollama_does_not_run_itself_is_sent_nothing(serve, ollama, entry):
-    ollama.pages["/api/tags"]["models"][0] |= entry
+async def test_a_model_that_ollama_does_not_run_itself_is_sent_nothing(serve, ollama):
+    ollama.pages["/api/tags"]["models"][0] |= {"remote_host": "elsewhere"}
     assert (await (await serve(ollama)).post(NATIVE, chat())).code == "uncountable"
     assert ollama.chats == []
 
@@ -195,3 +192,78 @@ async def test_an_inexact_count_with_no_bill_is_unchecked(serve, start, tmp_path
     done = await asyncio.to_thread(run, "report", tmp_path / "run.jsonl", "--json")
     found = json.loads(done.stdout)
     assert (done.returncode, found["unchecked"], found["whole"]) == (1, 1, 0)
+
+
+async def test_an_mlx_model_is_counted_and_its_overflow_has_its_size(serve, ollama):
+    ollama.pages["/api/tags"]["models"][0] |= {"details": {"format": "safetensors"}}
+    proxy = await serve(ollama)
+    assert (await proxy.post(NATIVE, chat())).status == 200
+    said = "input length (700 tokens) exceeds the model's maximum context length (256 tokens)"
+    ollama.replies = [({"error": said}, 500)]
+    assert (await proxy.post(NATIVE, chat())).longest == 700
+    assert "newer than 0.24" in proxy.events("ready")[0]["warnings"][0]
+
+
+async def test_a_later_ollamas_limit_on_an_embedding_is_its_batch(serve, ollama_0_24):
+    said = "input (2100 tokens) is too large to process. (current batch size: 2048)"
+    proxy = await serve(ollama_0_24)
+    ollama_0_24.answer("/api/embed", {"error": said}, 500)
+    reply = await proxy.post(
+        "/api/embed", {"model": "smol", "input": "a", "options": {"num_ctx": 4096}}
+    )
+    assert "has 2100 tokens where 2048 fit (the model's num_batch)" in reply.json["error"]
+
+
+async def test_a_later_ollama_joins_a_message_to_the_call_before_it(serve, ollama):
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c", "output": "1"}
+    items = [*chat()["messages"], call, {"role": "assistant", "content": "So."}, output]
+    body = {"model": "smol", "input": items, "reasoning": {"effort": "xhigh"}}
+    await (await serve(ollama)).verdict("/v1/responses", body)
+    assert [one["role"] for one in ollama.chats[0]["messages"]] == ["user", "assistant", "tool"]
+    assert ollama.chats[0]["think"] == "max"
+
+
+async def test_an_embedding_is_computed_once(serve, ollama_0_24):
+    reply = await (await serve(ollama_0_24)).post(
+        "/api/embed", {"model": "smol", "input": ["a", "a a"]}
+    )
+    assert (len(reply.json["embeddings"]), reply.json["prompt_eval_count"], reply.longest) == (
+        2,
+        3,
+        2,
+    )
+    sent = [
+        text for one in ollama_0_24.received("/api/embed") for text in one.json.get("input", ())
+    ]
+    assert sorted(sent) == ["a", "a a"]
+
+
+async def test_no_other_preflight_comes_between_a_preflight_and_its_request(serve, ollama_0_24):
+    def slowly(body):
+        return native(body) | {"prompt_eval_duration": 10**9}
+
+    native, ollama_0_24._native = ollama_0_24._native, slowly
+    proxy = await serve(ollama_0_24)
+    bodies = [chat(stream=False, options={"num_ctx": length}) for length in (300, 400, 500)]
+    await asyncio.gather(*(proxy.post(NATIVE, body) for body in bodies))
+    assert ollama_0_24.loads == 3
+
+
+async def test_strict_routes_close_whatever_changes_the_server(serve, ollama_0_24):
+    proxy = await serve(ollama_0_24, "--strict-routes", "--pass", "/api/copy")
+    for method in "DELETE", "PUT", "PATCH":
+        assert (await proxy.send(method, "/api/delete")).code == "route_not_guarded"
+    assert [
+        (await proxy.send(*asked)).status for asked in [("GET", "/api/ps"), ("DELETE", "/api/copy")]
+    ] == [200, 404]
+
+
+@pytest.mark.parametrize(("version", "longest"), [("0.5.23", 593), ("1.0.1", 594)])
+async def test_sglangs_limit_is_inclusive_from_1_0_1(serve, start, version, longest):
+    sglang = start.server(Sglang(1024))
+    sglang.answer("/server_info", {"max_req_input_len": 594, "version": version})
+    proxy = await serve(sglang)
+    assert (await proxy.verdict(COMPLETIONS, completion(words(600))))["limit"] == longest
+    assert ("newer than" in proxy.log_text()) == (longest == 594)
+    assert (await proxy.post(CHAT, chat([{"type": "input_audio"}]))).code == "uncountable"

@@ -3,7 +3,7 @@ import os
 import pytest
 from admission.shim import reference_shim
 
-from admission.cli import parse_arguments, settings_from
+from admission.commands.arguments import parse_arguments, settings_from
 from admission.config.spyre import read_hardware
 from admission.core.limits import Shape
 from tests.support.inprocess import run

@@ -56,6 +56,7 @@ class Chain:
 
     async def outcomes(self):
         await soon(lambda: not self.proxy.app.capacity.requests)
+        await self.proxy.written()
         run = Outcomes.read([str(self._ledger)])
         return {name: found for name, found in run.tally().items() if found}, run.confirmed()
 
@@ -77,7 +78,9 @@ async def test_it_is_recognised_and_what_fits_is_answered_whole(chain):
     for path, stream in chain.each_way():
         sent = json.dumps(chain.body(path, stream=stream), indent=1).encode()
         assert (await chain.proxy.post(path, sent)).status == 200, path
-        assert chain.server.received(path)[-1].body == sent
+        assert (
+            path in chain.server.answered_by_counts or chain.server.received(path)[-1].body == sent
+        )
     ways = len(chain.each_way())
     assert await chain.outcomes() == ({"whole": ways}, ways - ("/api/embeddings" in chain.paths))
 
@@ -111,13 +114,17 @@ async def test_the_output_never_pushes_the_prompt_out(chain):
 @pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
 async def test_where_a_cut_is_possible_an_answer_that_is_billed_short_is_withheld(chain, headers):
     for path in chain.paths:
-        if await chain.directly(path, size=2 * LENGTH):
+        if (
+            await chain.directly(path, size=2 * LENGTH)
+            and path not in chain.server.answered_by_counts
+        ):
             assert (await chain.post(path, headers)).outcome == (502, "count_mismatch"), path
 
 
 @pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
 async def test_an_answer_that_is_billed_short_is_never_whole(chain, headers):
-    ways = [way for way in chain.each_way() if way[0] != "/api/embeddings"]  # it has no bill
+    unbilled = "/api/embeddings", *chain.server.answered_by_counts
+    ways = [way for way in chain.each_way() if way[0] not in unbilled]
     for path, stream in ways:
         await chain.proxy.wait_ready()
         await chain.post(path, headers, stream=stream)

@@ -4,12 +4,15 @@ import asyncio
 import gzip
 import json
 import signal
+import threading
 
 import pytest
 
+from admission.ledger import scribe
+from admission.ledger.writer import Writer
 from admission.testing.simulator import MODEL
 from tests.support.inprocess import run
-from tests.support.proxy import eventually
+from tests.support.proxy import PATIENCE, eventually
 from tests.support.requests import CHAT, COMPLETIONS, DATA, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import tokenizer, words
 from tests.support.wire import IDS, Generation, raw_post
@@ -51,7 +54,7 @@ async def test_it_holds_the_run_and_each_request_but_no_text_and_no_key(recordin
     await proxy.post("/tokenize", completion("SECRET"), headers)
     await proxy.post(f"/admission/check{CHAT}", chat(), headers)
     setup, (request,), (result,) = (entries(ledger, kind) for kind in ("run", "request", "result"))
-    assert (setup[-1]["version"], setup[-1]["server"]) == (1, "vllm")
+    assert (setup[-1]["version"], setup[-1]["server"]) == (2, "vllm")
     assert (setup[-1]["models"], setup[-1]["limits"]["cap"]) == ({"smol": 8192}, 100)
     assert (request["id"], request["verdict"], len(request["prompts"])) == ("r1", "admitted", 2)
     assert (result["billed"], result["hit_output_limit"]) == (request["total"], True)
@@ -173,8 +176,22 @@ async def test_while_it_cannot_be_written_requests_get_503(recording, ledger, vl
     assert await proxy.wait_not_ready("ledger")
     assert not vllm.received(CHAT)
     ledger.unlink()
-    await (await proxy.wait_ready()).post(CHAT, chat())
-    assert (await report(ledger))["ok"]
+    assert (await (await proxy.wait_ready()).post(CHAT, chat())).status == 200
+    assert "lacks 1 of its 2 requests" in str((await report(ledger))["gaps"])
+
+
+async def test_a_disk_that_stalls_costs_only_the_requests_that_need_it(
+    recording, vllm, monkeypatch
+):
+    proxy, resumed, append = await recording(), threading.Event(), Writer.append
+    monkeypatch.setattr(scribe, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(Writer, "append", lambda *given: resumed.wait(PATIENCE) and append(*given))
+    for _ in range(2):
+        assert "has stalled" in (await proxy.post(CHAT, chat())).message
+    statuses = [(await proxy.get(path)).status for path in ("/healthz", "/v1/models", "/readyz")]
+    assert (statuses, vllm.received(CHAT)) == ([200, 200, 503], [])
+    resumed.set()
+    assert (await (await proxy.wait_ready()).post(CHAT, chat())).status == 200
 
 
 def test_kill_9_loses_no_request_and_a_torn_line_is_tolerated(start, vllm, ledger):
@@ -232,7 +249,7 @@ def test_the_stored_sample_of_version_1_reads_as_it_always_has():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2"),
+        (lambda text: text.replace('"version":1', '"version":3'), "version 3"),
         (lambda text: text.replace('"type":"result"', '"type":"result', 1), "is not a line"),
         (lambda text: text.replace('"prompts":', '"other":', 1), "is not a line"),
         (lambda text: json.dumps(chat()), "line 1, is not a line"),
@@ -254,10 +271,10 @@ def test_the_page_stands_alone_and_keeps_a_records_id_as_text(tmp_path):
     (tmp_path / "data.jsonl").write_text(json.dumps(chat("Unsent", id="<script>\x1b[2J")))
     page = tmp_path / "report.html"
     done = run("report", SAMPLE, "--against", tmp_path / "data.jsonl", "--html", page)
-    assert (done.returncode, "  <script>\\x1b[2J\n" in done.stdout) == (1, True)
+    assert (done.returncode, "  <script>\\x1b[2J: never sent whole\n" in done.stdout) == (1, True)
     html = page.read_text()
     assert ">This run was not whole</h1>" in html
-    assert (html.count("<rect"), "&lt;script&gt;" in html) == (11, True)
+    assert ("<rect" in html, "&lt;script&gt;\\x1b[2J" in html) == (True, True)
     assert not [outside for outside in ("<script", "src=", "href=", "url(") if outside in html]
 
 

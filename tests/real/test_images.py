@@ -115,4 +115,5 @@ def test_mistral_keeps_the_end_of_a_calls_id(start, tmp_path):
     with render_server(*flags, model=tmp_path) as server:
         found = start.proxy(server).post(f"/admission/check{CHAT}", body).json
         length = len(server.post(f"{CHAT}/render", body).json["token_ids"])
+    assert found["message"] is None
     assert (found["admit"], found["total_tokens"], found["unread"]) == (True, length, [])

@@ -110,9 +110,13 @@ def test_limits_are_read_as_this_build_reads_them(proxy, server):
 
 def test_what_cannot_be_counted_is_refused_by_name(proxy):
     for path in "/infill", "/rerank", "/v1/reranking", "/unheard-of":
-        assert proxy.post(path, {}).outcome == (403, "route_not_guarded")
+        assert proxy.post(path, {"query": "a", "documents": ["a"]}).outcome == (
+            403,
+            "route_not_guarded",
+        )
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    assert proxy.post(CHAT, chat([image])).code == "uncountable"
+    assert proxy.post(CHAT, chat([image])).code == "invalid_request"
+    assert proxy.post(CHAT, chat([{"type": "video_url"}])).code == "uncountable"
     assert proxy.post(CHAT, chat(messages=[{"role": "user"}])).status == 400
 
 

@@ -168,7 +168,7 @@ def test_a_file_over_the_body_limit_is_uploaded(proxy):
 def test_what_cannot_be_counted_is_refused_by_name(proxy):
     assert proxy.post("/v1/audio/transcriptions", {}).code == "route_not_guarded"
     assert proxy.post("/api/unheard-of", {}).code == "route_not_guarded"
-    assert "`images`" in proxy.post(GENERATE, completion(images=["AAAA"])).json["error"]
+    assert "`images[0]`" in proxy.post(GENERATE, completion(images=["AAAA"])).json["error"]
     assert "`model`" in proxy.post(NATIVE, chat(model="big:cloud")).json["error"]
 
 

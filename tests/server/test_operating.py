@@ -184,7 +184,11 @@ def test_a_terminal_gets_plain_lines(vllm):
             assert " INFO    listening host=127.0.0.1" in lines.readline()
             assert " ready " in lines.readline()
             Endpoint(f"http://127.0.0.1:{port}").post(CHAT, chat())
-            assert f"route={CHAT} status=200 verdict=admitted prompt_tokens=31" in lines.readline()
+            assert "  smol  31 of 8,192 tokens  admitted, 200  " in lines.readline()
+            Endpoint(f"http://127.0.0.1:{port}").post(CHAT, chat("a " * 9000))
+            assert "  smol  9,031 of 8,192 tokens  refused  " in lines.readline()
+            said = lines.readline()
+            assert (said[:5], "--max-model-len 9032" in said) == ("\x1b[31m", True)
         finally:
             process.kill()
             os.close(terminal)

@@ -6,13 +6,15 @@ import signal
 import ssl
 import subprocess
 import sys
+from datetime import UTC, datetime
 
+import psutil
 import pytest
 import trustme
 
 from admission import logs
 from admission.backends.client import Client
-from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port
+from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port, run
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.wire import IDS, Generation, raw_post, read_reply
 
@@ -114,7 +116,7 @@ def test_a_reload_never_opens_the_proxy_to_all_and_says_what_a_flag_overrides(st
     said = hang_up(proxy, "reloaded")
     assert (said["changed"], said["overridden"]) == (["--api-key", "clients"], ["--cap"])
     assert statuses() == [401, 401, 200]
-    config.write_text("")
+    config.write_text("cap = 5")
     assert hang_up(proxy, "restart_needed")["settings"] == ["--api-key"]
     assert statuses() == [401, 401, 200]
 
@@ -123,17 +125,18 @@ def test_a_sighup_during_the_start_waits_until_it_can_be_acted_on(start, vllm, c
     early = f"""
 import os, signal
 from admission import cli
+from admission.commands import dispatch
 
-read = cli.settings_from
+read = dispatch.settings_from
 
 def read_and_hang_up(options):
-    cli.settings_from, settings = read, read(options)
+    dispatch.settings_from, settings = read, read(options)
     with open({str(config)!r}, "w") as file:
         file.write("cap = 2")
     os.kill(os.getpid(), signal.SIGHUP)
     return settings
 
-cli.settings_from = read_and_hang_up
+dispatch.settings_from = read_and_hang_up
 cli.main()
 """
     proxy = start.proxy(vllm, "--config", config, command=[sys.executable, "-c", early])
@@ -210,3 +213,59 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(vllm):
             assert process.wait(PATIENCE) == 0
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    "text", ["", "# half saved", f"cap = {'9' * 5000}", f"cap = 0x{'f' * 5000}"], ids=range(4)
+)
+def test_a_file_that_is_empty_or_absurd_changes_nothing(start, vllm, config, text):
+    proxy = start.proxy(vllm, "--config", config)
+    config.write_text(text)
+    assert hang_up(proxy, "reload_failed")
+    assert proxy.get("/admission/limits").json["limits"]["cap"]["value"] == 1
+
+
+def test_a_reload_that_fails_changes_nothing_and_leaks_nothing(start, vllm, config, tmp_path):
+    config.write_text(f"cap = 1\nledger = '{tmp_path}/first'")
+    proxy = start.proxy(vllm, "--config", config)
+    for number, fault in enumerate(["/absent/ledger'", "'\nwarmup-new-tokens = [1, 2]"] * 2):
+        config.write_text(f"cap = 2\nledger = '{tmp_path}/{number}{fault}")
+        hang_up(proxy, "reload_failed")
+    assert proxy.get("/admission/limits").json["limits"]["cap"]["value"] == 1
+    held = [one.path for one in psutil.Process(proxy.process.pid).open_files()]
+    assert [path for path in held if path.startswith(str(tmp_path))] == [f"{tmp_path}/first"]
+
+
+def test_an_expired_certificate_replaces_no_good_one_and_fails_the_doctor(start, vllm, tmp_path):
+    issue, path = trustme.CA().issue_cert, tmp_path / "both.pem"
+    issue("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(path)
+    proxy = start.proxy(vllm, "--ssl-certfile", path, ready=False)
+    assert "is in date" in run("doctor", *vllm.flags, "--ssl-certfile", path).stdout
+    expired = issue("127.0.0.1", not_after=datetime(2020, 1, 1, tzinfo=UTC))
+    expired.private_key_and_cert_chain_pem.write_to_path(path)
+    assert "has expired" in hang_up(proxy, "reload_failed")["reason"]
+    assert run("doctor", *vllm.flags, "--ssl-certfile", path).returncode == 1
+
+
+def test_a_sighup_while_the_libraries_load_does_not_end_the_process(start, vllm):
+    early = """
+import os, signal, sys
+sys.addaudithook(
+    lambda event, given: event == "import" and given[0] == "pydantic" and os.kill(os.getpid(), 1)
+)
+from admission.cli import main
+main()
+"""
+    proxy = start.proxy(vllm, command=[sys.executable, "-c", early])
+    assert eventually(lambda: proxy.events("reloaded"))
+
+
+def test_a_request_that_the_drain_cuts_is_not_logged_as_the_clients_doing(start, vllm):
+    proxy, generation = start.proxy(vllm, "--drain-timeout", 0), Generation(vllm)
+    with proxy.socket() as sock:
+        sock.sendall(raw_post())
+        eventually(generation.started.is_set)
+        proxy.process.terminate()
+        proxy.process.wait()
+    (line,) = proxy.events("request")
+    assert ("--drain-timeout" in line["reason"], "client_left" in line) == (True, False)

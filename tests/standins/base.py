@@ -90,6 +90,8 @@ class StandIn(Endpoint):
     needs = ()
     # Fields that let it cut a prompt, where it does not do so unasked.
     switches = ()
+    # The routes whose reply the proxy makes of its counting calls.
+    answered_by_counts = ()
     # Whether it keeps every request in `seen`.
     remembers = True
 

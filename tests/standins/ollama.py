@@ -13,7 +13,7 @@ from tests.standins.base import (
 )
 from tests.support.servers import tokens
 
-_TRAINED = 8192
+_TRAINED = 32768
 
 
 def prints_everything(messages, tools):
@@ -27,6 +27,8 @@ def prints_everything(messages, tools):
 
 
 class Ollama(StandIn):
+    answered_by_counts = ("/api/embed", "/v1/embeddings")
+
     def __init__(self, max_model_len, template=prints_everything):
         super().__init__(max_model_len)
         self.template = template
@@ -116,7 +118,7 @@ class Ollama(StandIn):
         if body.get("_debug_render_only"):
             return {"_debug_info": {"rendered_template": text}}
         reply = {"done": True, "prompt_eval_count": read, "eval_count": output}
-        reply |= {"context": [0] * (tokens(text) + output)} if "prompt" in body else {}
+        reply |= {"context": [0] * tokens(text)} if "prompt" in body else {}
         return Stream([{"done": False}, reply], LINES) if body.get("stream", True) else reply
 
     def _translated(self, body, reply):

@@ -54,11 +54,11 @@ def tiny(write=tinymodels.write_llama, *arguments):
     return path
 
 
-def create(server, name, *files, **fields):
+def create(server, name, *files, template=None, **parameters):
     """Make an Ollama model of GGUF files, or of the tiny one."""
     client = Client(server.url)
     blobs = {path.name: client.create_blob(path) for path in files or [tiny()]}
-    client.create(name, files=blobs, parameters={"num_thread": 1}, **fields)
+    client.create(name, files=blobs, template=template, parameters={"num_thread": 1, **parameters})
 
 
 @cache

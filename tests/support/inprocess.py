@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from admission import cli
+from admission.commands.arguments import parse_arguments, settings_from
 from admission.gate import open_gate
 from admission.server.app import App
 from admission.server.lifecycle import SERVER_OPTIONS
@@ -69,12 +70,11 @@ class Proxy:
         self._lines = []
         log_lines.set(self._lines)
         with environment(env):
-            settings = cli.settings_from(cli.parse_arguments([str(flag) for flag in flags])[1])
+            settings = settings_from(parse_arguments([str(flag) for flag in flags])[1])
             self.gate = await exits.enter_async_context(open_gate(settings))
             self.app = App(self.gate)
-        # The test server always cancels the handler of a client that leaves.
-        options = {key: one for key, one in SERVER_OPTIONS.items() if key != "handler_cancellation"}
-        server = await raw_server(self.app.handle, **options)
+            exits.push_async_callback(self.app.close)
+        server = await raw_server(self.app.handle, **SERVER_OPTIONS)
         warn_of_open_doors(settings)
         self._watching = asyncio.create_task(self.gate.watch.run())
         exits.callback(self._watching.cancel)
@@ -93,7 +93,14 @@ class Proxy:
         return await asyncio.to_thread(self._plain.get, *request)
 
     async def post(self, *request):
-        return await asyncio.to_thread(self._plain.post, *request)
+        reply = await asyncio.to_thread(self._plain.post, *request)
+        await self.written()
+        return reply
+
+    async def written(self):
+        """Wait for the ledger's thread."""
+        if keeper := self.app.pipeline.bookkeeper:
+            await keeper.scribe.written(keeper.head(), None)
 
     async def metric(self, name, **labels):
         return await asyncio.to_thread(self._plain.metric, name, **labels)

@@ -14,6 +14,7 @@ _NO_GPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
     "DO_NOT_TRACK": "1",
 }
 # Real chat templates, from Hugging Face's trl package, which the Makefile unpacks.

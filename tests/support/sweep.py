@@ -173,6 +173,10 @@ MAKERS = {
 }
 
 
+def spelled(request, longer=None):
+    return json.dumps(request, default=lambda text: text.spelled(longer)).encode()
+
+
 def billed(server, path, body):
     reply = server.post(path, body)
     found = dict(_BILL.findall(reply.body.decode()))
@@ -195,7 +199,7 @@ def sweep(server, strict, lenient, path, seeds, *, bill=billed, fields=()):
         request = {"model": "smol", **MAKERS[path](maker), **dict(fields)}
 
         def body(longer=None, request=request):
-            return json.dumps(request, default=lambda one: one.spelled(longer)).encode()
+            return spelled(request, longer)
 
         if not (base := bill(server, path, body())):
             outcomes["rejected by the server"] += 1

@@ -36,7 +36,7 @@ def _add_vocabulary(writer):
     return spelled
 
 
-def _begin(path, architecture, trained=32768):
+def _begin(path, architecture, trained=65536):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(trained)
     writer.add_embedding_length(_WIDTH)
@@ -61,8 +61,53 @@ def write_llama(path, follows=()):
     for axis, (first, second) in enumerate(follows, 1):
         embedded[spelled.index(first)] = np.eye(_WIDTH)[axis]
         output[spelled.index(second), axis] = 9
+    _save(writer, _idle_layer() | {"token_embd.weight": embedded, "output.weight": output})
+
+
+def write_broken(path):
+    """It lacks its layer, so it fails to load."""
+    writer = _begin(path, "llama")
+    _save(writer, {"token_embd.weight": np.zeros((len(_add_vocabulary(writer)), _WIDTH))})
+
+
+def write_reranker(path):
+    writer = _begin(path, "qwen3")
+    embedded = np.ones((len(_add_vocabulary(writer)), _WIDTH))
+    writer.add_pooling_type(gguf.PoolingType.RANK)
+    writer.add_classifier_output_labels(["yes", "no"])
+    writer.add_sep_token_id(2)
+    tensors = {f"blk.0.attn_{name}_norm.weight": np.ones(_WIDTH) for name in "qk"}
+    tensors |= {"token_embd.weight": embedded, "cls.output.weight": np.ones((2, _WIDTH))}
+    _save(writer, _idle_layer() | tensors)
+
+
+def write_projector(path):
+    """In Gemma 3's form. It makes 16 tokens of any image."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_type("projector")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    sizes = {"image_size": 64, "patch_size": 4, "block_count": 1, "attention.head_count": 1}
+    sizes |= dict.fromkeys(("embedding_length", "feed_forward_length", "projection_dim"), _WIDTH)
+    for name, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    linear = [
+        f"v.blk.0.{one}" for one in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")
+    ]
+    tensors = {
+        f"{name}.weight": np.zeros((_WIDTH, _WIDTH)) for name in (*linear, "mm.input_projection")
+    }
+    norms = "v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln", "mm.soft_emb_norm"
+    tensors |= {f"{name}.weight": np.ones(_WIDTH) for name in norms}
+    tensors["v.patch_embd.weight"] = np.ones((_WIDTH, 3, 4, 4))
+    _save(writer, tensors | {"v.position_embd.weight": np.ones((256, _WIDTH))})
+
+
+def _idle_layer():
     linear = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
     tensors = {f"blk.0.{name}.weight": np.zeros((_WIDTH, _WIDTH)) for name in linear}
     norms = "blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"
-    tensors |= {f"{name}.weight": np.ones(_WIDTH) for name in norms}
-    _save(writer, tensors | {"token_embd.weight": embedded, "output.weight": output})
+    return tensors | {f"{name}.weight": np.ones(_WIDTH) for name in norms}

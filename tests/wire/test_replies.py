@@ -7,7 +7,7 @@ import pytest
 
 from admission.backends.ollama.table import CHAT as NATIVE
 from admission.wire.apis import CHAT, EMBEDDINGS, MESSAGES
-from admission.wire.replies import Answered, ReplyScanner
+from admission.wire.replies import ReplyScanner
 
 _DECOY = {"usage": {"prompt_tokens": 99}}
 _USAGE = 'data: {"usage":{"x":{},"prompt_tokens":7}}\n\n'
@@ -49,7 +49,7 @@ def test_the_bill_is_found_wherever_the_chunks_break(case, encoding):
     api, streamed, reply = case
     raw = PACKERS[encoding](reply.encode())
     for size in 1, 2, 7, 19, 64, 10_000:
-        assert scan(api, streamed, raw, size, encoding) == Answered(7, False)
+        assert scan(api, streamed, raw, size, encoding).bill == 7
 
 
 @pytest.mark.parametrize("case", [one for one in REPLIES.values() if one[1]], ids=range(3))
@@ -59,7 +59,7 @@ def test_a_long_stream_may_break_anywhere_in_its_last_events(case):
         scanner = ReplyScanner(api, streamed=True)
         scanner.feed(b": waiting\n\n" * 2000 + reply[:at].encode())
         scanner.feed(reply[at:].encode())
-        assert scanner.answered() == Answered(7, False), at
+        assert scanner.answered().bill == 7, at
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ def _turn(turn: JsonObject) -> Iterator[JsonObject]:
     if not isinstance(turn.get("content"), list):
         yield from [turn] if "content" in turn else ()
         return
-    images = [{"type": "image_url", "image_url": one.get("source")} for one in of_type("image")]
+    shown = (block for block in turn["content"] if block.get("type") in ("text", "image"))
     said = {
-        "content": [*of_type("text"), *images],
+        "content": [_part(block) for block in shown],
         "tool_calls": [_call(block) for block in of_type("tool_use")],
         "reasoning_content": "".join(one.get("thinking", "") for one in of_type("thinking")),
     }
@@ -35,6 +35,17 @@ def _turn(turn: JsonObject) -> Iterator[JsonObject]:
     for result in of_type("tool_result"):
         called = result.get("tool_use_id", "")
         yield {"role": "tool", "tool_call_id": called, "content": _text(result.get("content"))}
+
+
+def _part(block: JsonObject) -> JsonObject:
+    if block["type"] == "text":
+        return block
+    source = block["source"]
+    url = (
+        source.get("url")
+        or f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
+    )
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _text(content: Any) -> str:

@@ -1,8 +1,9 @@
 """llama.cpp's APIs, each read into the calls that count it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
+from admission.backends.llamacpp import messages
 from admission.backends.llamacpp.responses import as_chat
 from admission.core.errors import invalid, uncountable
 from admission.core.inputs import check_prompt_count
@@ -11,7 +12,7 @@ from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
 from admission.core.output import OutputAsk
 from admission.wire.conversations import responses_input
-from admission.wire.reading import in_the_form_of, objects
+from admission.wire.reading import in_the_form_of, objects, texts
 
 # The fields that limit the output. The first that holds a number wins.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
@@ -23,6 +24,26 @@ class Call:
 
     path: Literal["/apply-template", "/tokenize", "/v1/messages/count_tokens"]
     request: JsonObject
+    # In base64.
+    images: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    query: str
+    documents: list[str]
+
+    def calls(self, model: str | None) -> list[Call]:
+        named = {"model": model} if model else {}
+        return [
+            Call("/tokenize", named | {"content": one}) for one in (self.query, *self.documents)
+        ]
+
+
+def read_rerank(body: JsonObject) -> Job[Pairs]:
+    field = "texts" if "texts" in body and "documents" not in body else "documents"
+    (query,) = texts(body.get("query"), "query", 1)
+    return Job([Pairs(query, texts(body.get(field), field, MAX_INPUTS))], field, model=_model(body))
 
 
 def read_chat(body: JsonObject) -> Job[Call]:
@@ -39,11 +60,12 @@ def read_responses(body: JsonObject) -> Job[Call]:
 
 
 def read_messages(body: JsonObject) -> Job[Call]:
-    _refuse_media(body.get("messages"), "messages", ("image",))
-    objects(body.get("messages"), "messages")
-    prompts = [Call("/v1/messages/count_tokens", body)]
     ask = _output(body, ("max_tokens",), "max_tokens")
-    return Job(prompts, "messages", ask, model=_model(body))
+    turns = objects(body.get("messages"), "messages")
+    if any(part.get("type") == "image" for part in _parts(turns)):  # count_tokens leaves them out
+        with in_the_form_of("Messages", "messages"):
+            return _conversation(body, messages.as_chat(body), "messages", ask)
+    return Job([Call("/v1/messages/count_tokens", body)], "messages", ask, model=_model(body))
 
 
 def read_completion(body: JsonObject) -> Job[Call]:
@@ -60,8 +82,22 @@ def read_embeddings(body: JsonObject) -> Job[Call]:
 
 
 def _conversation(body: JsonObject, request: JsonObject, param: str, ask: OutputAsk) -> Job[Call]:
-    _refuse_media(objects(request.get("messages"), param), param, ("image_url", "input_audio"))
-    return Job([Call("/apply-template", request)], param, ask, model=_model(body))
+    parts = _parts(objects(request.get("messages"), param))
+    images = tuple(_image(part, param) for part in parts if part.get("type") != "text")
+    return Job([Call("/apply-template", request, images)], param, ask, model=_model(body))
+
+
+def _parts(turns: list[JsonObject]) -> list[JsonObject]:
+    lists = (turn["content"] for turn in turns if isinstance(turn.get("content"), list))
+    return [part for parts in lists for part in parts if isinstance(part, dict)]
+
+
+def _image(part: JsonObject, param: str) -> str:
+    image = part.get("image_url") if part.get("type") == "image_url" else None
+    url = image.get("url") if isinstance(image, dict) else None
+    if not (isinstance(url, str) and url.startswith("data:")):
+        raise uncountable(param, "of its parts, only text and images in data URLs are known")
+    return url.partition(",")[2]
 
 
 def _completion(body: JsonObject, ask: OutputAsk) -> Job[Call]:
@@ -92,14 +128,6 @@ def _output(body: JsonObject, fields: tuple[str, ...], usual: str) -> OutputAsk:
     if not given or not 0 <= body[given[0]] < 2**31:
         return OutputAsk(given[0] if given else usual, None, fields=written)
     return OutputAsk(given[0], int(body[given[0]]), fields=written)
-
-
-def _refuse_media(turns: Any, param: str, kinds: tuple[str, ...]) -> None:
-    for turn in turns if isinstance(turns, list) else ():
-        if isinstance(turn, dict):
-            if turn.get("type") in (*kinds, "input_video"):
-                raise uncountable(param, "the server's count leaves out images and sound")
-            _refuse_media(turn.get("content"), param, kinds)
 
 
 def _model(body: JsonObject) -> str | None:

@@ -56,9 +56,14 @@ def _add_to_turn(turn: JsonObject, item: JsonObject) -> None:
 
 def _parts(content: Any) -> list[JsonObject]:
     parts = [{"type": "input_text", "text": content}] if isinstance(content, str) else content
-    if any(part["type"] not in ("input_text", "output_text") for part in parts):
-        raise uncountable("input", "the server's count leaves out parts other than text")
-    return [{"text": part["text"], "type": "text"} for part in parts]
+    if any(part["type"] not in ("input_text", "output_text", "input_image") for part in parts):
+        raise uncountable("input", "of its parts, only text and images are known")
+    return [
+        {"image_url": {"url": part["image_url"]}, "type": "image_url"}
+        if part["type"] == "input_image"
+        else {"text": part["text"], "type": "text"}
+        for part in parts
+    ]
 
 
 def _function(tool: JsonObject) -> JsonObject:

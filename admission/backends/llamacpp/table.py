@@ -5,15 +5,16 @@ from functools import partial
 
 from admission.backends.calls import CountingCalls
 from admission.backends.llamacpp import readers
-from admission.backends.llamacpp.counting import SETTINGS, count, show
+from admission.backends.llamacpp.counting import SETTINGS, Counting
 from admission.backends.llamacpp.readers import Call
 from admission.backends.probe import Kind, Look
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode, parse_json
+from admission.core.limits import UNLIMITED
 from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server
 from admission.tokenizer.probes import TEXTS
-from admission.wire import apis
+from admission.wire import apis, envelopes
 
 _NEWER_LIMIT = "max_completion_tokens"
 _COMPLETIONS = replace(apis.COMPLETIONS, content=("prompt",))
@@ -41,6 +42,13 @@ _EMBEDDINGS = replace(
     content=("input", "content"),
     answer=("data", "embedding"),
 )
+_RERANK = Api(
+    "/rerank",
+    envelopes.openai,
+    patterns=("/rerank", "/reranking"),
+    content=("query", "documents", "texts"),
+    answer=("results", "score"),
+)
 _HELPERS = (
     *apis.HELPERS,
     *map(apis.helper, ("/apply-template", "/props", "/lora-adapters", "/input_tokens")),
@@ -62,7 +70,9 @@ async def _table(look: Look, identity: Identity) -> Server:
     if (health := await look.get("/health")).status >= 500:
         raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
     calls = CountingCalls(look.site.client, look.origin)
-    length, counts = _length_in(await _read_props(look)), partial(count, calls)
+    length, (card, *_) = _length_in(await _read_props(look)), await look.model_cards()
+    trained = (card.get("meta") or {}).get("n_ctx_train") if length else None
+    counting = Counting(calls, identity.facts, trained or UNLIMITED)
 
     def as_this_build_reads(read: Read[Call], body: JsonObject) -> Job[Call]:
         job = read(body)
@@ -75,19 +85,34 @@ async def _table(look: Look, identity: Identity) -> Server:
 
     def generating(api: Api, read: Read[Call]) -> Endpoint[Call]:
         cuts, reader = Cuts.UNASKED | Cuts.BY_SLIDING, partial(as_this_build_reads, read)
-        return Endpoint(api, identity, parse_json, reader, counts, partial(show, calls), cuts)
+        return Endpoint(api, identity, parse_json, reader, counting.count, counting.show, cuts)
 
     return KIND.server(
         identity,
         dict.fromkeys(await look.model_lengths(), length),
         *(generating(api, read) for api, read in _GENERATING.items()),
         Endpoint(
-            _EMBEDDINGS, identity, parse_json, readers.read_embeddings, counts, None, Cuts.UNASKED
+            _EMBEDDINGS,
+            identity,
+            parse_json,
+            readers.read_embeddings,
+            counting.count_embeddings,
+            None,
+            Cuts.UNASKED,
+        ),
+        Endpoint(
+            _RERANK,
+            identity,
+            parse_json,
+            readers.read_rerank,
+            counting.count_pairs,
+            None,
+            Cuts.UNASKED,
         ),
         *_HELPERS,
         model_len=length,
         # A router has no length of its own, and loads a model to answer for it.
-        findings=(await identity.facts.learn("tested", partial(_test, calls))) if length else (),
+        findings=(await identity.facts.learn("tested", partial(_test, counting))) if length else (),
     )
 
 
@@ -103,11 +128,13 @@ def _length_in(props: JsonObject) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
-async def _test(calls: CountingCalls) -> tuple[Finding, ...]:
+async def _test(counting: Counting) -> tuple[Finding, ...]:
     job = Job([Call("/tokenize", {"content": text}) for text in ("a", TEXTS[0])], "")
-    short, longer = (await count(calls, job, Caller()).finish()).count.prompts
+    short, longer = (await counting.count(job, Caller()).finish()).count.prompts
     if not 0 < short < longer:
-        raise not_ready(f"llama.cpp's {calls.origin}/tokenize does not count what it is sent")
+        raise not_ready(
+            f"llama.cpp's {counting.calls.origin}/tokenize does not count what it is sent"
+        )
     return (Finding("ok", "tokenizer", "counts come from /tokenize"),)
 
 
@@ -121,8 +148,8 @@ async def _ask_which_limit_wins(calls: CountingCalls, model: str, caller: Caller
 KIND = Kind(
     "llama.cpp",
     "llama.cpp",
-    apis=(*_GENERATING, _EMBEDDINGS, *(helper.api for helper in _HELPERS)),
-    closed=("/infill", "/reranking", "/audio/transcriptions", "/audio/speech"),
+    apis=(*_GENERATING, _EMBEDDINGS, _RERANK, *(helper.api for helper in _HELPERS)),
+    closed=("/infill", "/audio/transcriptions", "/audio/speech"),
     signs=_signs,
     table=_table,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from admission.backends.ollama.fields import fields
-from admission.backends.ollama.native import Native, generation, no_media, output_limit
+from admission.backends.ollama.native import Native, generation, output_limit
 from admission.backends.ollama.openai import tool_call
 from admission.core.errors import uncountable
 from admission.core.job import Job
@@ -20,9 +20,14 @@ def read(body: JsonObject) -> Job[Native]:
         made = [{"role": "system", "content": system}] if system else []
         made += [one for turn in turns for one in _messages(turn)]
         tools = [_tool(fields(tool)) for tool in body.get("tools") or ()]
-        request = {"model": body.get("model"), "messages": made, "tools": tools, **_think(body)}
+        request = {
+            "model": body.get("model"),
+            "messages": made,
+            "tools": tools or None,
+            **_think(body),
+        }
     ask = output_limit("max_tokens", body.get("max_tokens"))
-    return generation("/api/chat", request, "messages", ask)
+    return generation("/api/chat", request, "messages", ask, think_is_a_wish=True)
 
 
 def _turn(turn: JsonObject) -> JsonObject:
@@ -40,6 +45,7 @@ def _messages(turn: JsonObject) -> list[JsonObject]:
     ]
     said = {
         "content": _text(turn["content"]),
+        "images": _images(turn["content"]),
         "thinking": "".join(thoughts[-1:]),
         "tool_calls": [
             tool_call(block.get("id"), block.get("name"), block.get("input") or {})
@@ -51,6 +57,7 @@ def _messages(turn: JsonObject) -> list[JsonObject]:
         {
             "role": "tool",
             "content": _text(one.get("content")),
+            "images": _images(one.get("content")),
             "tool_call_id": one.get("tool_use_id"),
         }
         for one in of_type("tool_result")
@@ -61,9 +68,12 @@ def _messages(turn: JsonObject) -> list[JsonObject]:
 def _text(content: Any) -> str:
     if not isinstance(content, list):
         return "" + (content or "")
-    if any(block["type"] == "image" for block in content):
-        raise no_media("messages")
     return "".join(block.get("text") or "" for block in content if block["type"] == "text")
+
+
+def _images(content: Any) -> list[Any]:
+    blocks = content if isinstance(content, list) else ()
+    return [fields(one["source"])["data"] for one in blocks if one["type"] == "image"]
 
 
 def _tool(tool: JsonObject) -> JsonObject:

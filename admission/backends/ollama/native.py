@@ -1,10 +1,13 @@
 """Ollama's own APIs. Its other APIs are restated in these in order to be counted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from admission.backends.ollama import embeddings
 from admission.backends.ollama.fields import fields
-from admission.core.errors import Refusal, invalid, uncountable
+from admission.backends.ollama.models import Model
+from admission.core.errors import invalid
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
@@ -18,42 +21,61 @@ class Native:
 
     path: Literal["/api/chat", "/api/generate", "/api/embed"]
     request: JsonObject
+    # The client used that route itself, and so can send options.
+    is_native: bool = False
+    images: int = 0
+    # The Messages route takes back a wish to think that the model cannot meet.
+    think_is_a_wish: bool = False
+    # Makes the client's reply of the preflights', given the model's name.
+    answer: Callable[[list[JsonObject], str | None], bytes] | None = None
+
+    def passes_think(self, think: Any, model: Model) -> bool:
+        return not (think and self.think_is_a_wish) or "thinking" in model.capabilities
 
 
 def read_chat(body: JsonObject) -> Job[Native]:
     with in_the_form_of("Ollama chat", "messages"):
-        if any(fields(message).get("images") for message in body.get("messages") or ()):
-            raise no_media("messages")
-    return generation("/api/chat", body, "messages", _num_predict(body))
+        request = body | {"messages": [fields(one) for one in body.get("messages") or ()]}
+    return generation("/api/chat", request, "messages", _num_predict(body), is_native=True)
 
 
 def read_generate(body: JsonObject) -> Job[Native]:
-    if body.get("images"):
-        raise no_media("images")
-    return generation("/api/generate", body, "prompt", _num_predict(body))
+    return generation("/api/generate", body, "prompt", _num_predict(body), is_native=True)
 
 
 def read_old_embed(body: JsonObject) -> Job[Native]:
-    return read_embed(body, "prompt")
+    """Its vectors are not normalised, so the preflight's will not do."""
+    return embedding(body, "prompt", is_native=True)
 
 
-def read_embed(body: JsonObject, field: str = "input") -> Job[Native]:
+def read_embed(body: JsonObject) -> Job[Native]:
+    return embedding(body, "input", is_native=True, answer=embeddings.as_native)
+
+
+def embedding(body: JsonObject, field: str, **about: Any) -> Job[Native]:
     given = [] if body.get(field) in (None, "", []) else texts(body[field], field, MAX_INPUTS)
     shared: JsonObject = {
-        key: body[key] for key in ("model", "options", "keep_alive") if key in body
+        key: body[key] for key in ("model", "options", "keep_alive", "dimensions") if key in body
     }
     _options(body)
-    prompts = [Native("/api/embed", {**shared, "input": [text]}) for text in given]
+    prompts = [Native("/api/embed", {**shared, "input": [text]}, **about) for text in given]
     return Job(prompts, field, model=body.get("model"))
 
 
 def generation(
-    path: Literal["/api/chat", "/api/generate"], request: JsonObject, param: str, ask: OutputAsk
+    path: Literal["/api/chat", "/api/generate"],
+    request: JsonObject,
+    param: str,
+    ask: OutputAsk,
+    **about: Any,
 ) -> Job[Native]:
     """A request with nothing to read only loads or unloads the model."""
     has_input = request.get("messages" if path == "/api/chat" else "prompt")
     runs = has_input and request.get("_debug_render_only") is not True
-    return Job([Native(path, request)] if runs else [], param, ask, model=request.get("model"))
+    holders = request["messages"] if path == "/api/chat" else [request]
+    images = sum(len(one["images"]) for one in holders if isinstance(one.get("images"), list))
+    prompts = [Native(path, request, images=images, **about)] if runs else []
+    return Job(prompts, param, ask, model=request.get("model"))
 
 
 def output_limit(param: str, given: Any) -> OutputAsk:
@@ -63,10 +85,6 @@ def output_limit(param: str, given: Any) -> OutputAsk:
     if isinstance(given, bool) or not isinstance(given, int | float) or not abs(given) < 2**63:
         raise invalid(f"`{param}` must be a number.", param)
     return OutputAsk(param, int(given) if given >= 1 else None)
-
-
-def no_media(param: str) -> Refusal:
-    return uncountable(param, "the server makes room for images and sound by a guess of its own")
 
 
 def _num_predict(body: JsonObject) -> OutputAsk:

@@ -8,109 +8,204 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.backends.calls import CountingCalls, map_bounded
-from admission.backends.ollama.lengths import Lengths
+from admission.backends.calls import map_bounded
+from admission.backends.ollama import embeddings
+from admission.backends.ollama.models import LEAST_FOR_VISION, Models
 from admission.backends.ollama.native import Native
 from admission.core.count import Basis, Count
-from admission.core.errors import invalid
+from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.limits import UNLIMITED
+from admission.core.limits import Window
 from admission.core.server import Measure, Tally
 
-_TOO_LONG = re.compile(r"exceeds? (?:the |maximum |available )*context|exceed_context_size")
-_TRUE_SIZE = re.compile(r'n_prompt_tokens\\?":\s*(\d+)')
+_TOO_LONG = re.compile(
+    r"exceeds? (?:the |model's |maximum |available )*context|exceed_context_size"
+)
+# From 0.30 the error has the sizes, in the words of whichever engine runs the model.
+_TRUE_SIZE = re.compile(r'(?:n_prompt_tokens\\?":\s*|input (?:length )?\()(\d+)')
+_BATCH_SIZE = re.compile(r"current batch size: (\d+)")
 # Ollama answers these mistakes of a client's with a 500 or a 501.
 _CLIENTS_MISTAKE = re.compile(
-    r"must be of (?:type|an array)|^template: |invalid format|not support"
+    r"must be of (?:type|an array)|^template: |invalid format|not support|image"
 )
 # A request with only these loads the model, and runs nothing.
 _LOADING_FIELDS = ("model", "options", "keep_alive", "shift", "stream")
+# When it drops messages, Ollama may take an image for this many tokens.
+_GUESS_PER_IMAGE = 768
+_RENDER = b'"_debug_render_only":true'
 
 
 class _TooLong(Exception):
-    def __init__(self, index: int, size: int) -> None:
+    def __init__(self, index: int, complaint: str) -> None:
         self.index = index
-        # 0 where the server did not say.
-        self.size = size
+        # Each is 0 where the server did not say.
+        self.size, self.batch = (
+            int(found[1]) if (found := one.search(complaint)) else 0
+            for one in (_TRUE_SIZE, _BATCH_SIZE)
+        )
 
 
-def preflight(calls: CountingCalls, lengths: Lengths, job: Job[Native], caller: Caller) -> Tally:
-    made = _Preflight(calls, lengths, job, caller)
-    return Tally(made.weight, made.finish)
-
-
-class _Preflight:
-    def __init__(
-        self, calls: CountingCalls, lengths: Lengths, job: Job[Native], caller: Caller
-    ) -> None:
-        self._calls = calls
-        self._lengths = lengths
-        self._caller = caller
-        prompts = job.prompts
-        self._path = prompts[0].path
+class Preflight:
+    def __init__(self, models: Models, job: Job[Native], caller: Caller) -> None:
+        self._models, self._calls, self._caller = models, models.calls, caller
+        first = _as_preflight(job.prompts[0])
+        self._about = replace(job.prompts[0], request={})
+        self._path = self._about.path
         # All the prompts share these fields, which are held once and joined to each as it is sent.
-        first = _as_preflight(prompts[0])
         self._load = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
         self._num_ctx = _number((first.get("options") or {}).get("num_ctx"))
-        own = ({k: v for k, v in p.request.items() if k not in _LOADING_FIELDS} for p in prompts)
-        self._inputs = [encode(one | {"truncate": False}) for one in own]
-        self.weight = sum(map(len, self._inputs)) + len(self._load) * min(len(prompts) + 1, 9)
+        self._think, self._has_format = first.get("think"), bool(first.get("format"))
+        self._inputs = [
+            encode({k: v for k, v in one.request.items() if k not in (*_LOADING_FIELDS, "think")})
+            for one in (
+                replace(one, request=one.request | {"truncate": False}) for one in job.prompts
+            )
+        ]
+        self._weight = sum(map(len, self._inputs)) + len(self._load) * min(len(self._inputs) + 1, 9)
+        caller.allowance.spend(len(self._load) * len(self._inputs))
 
-    async def finish(self) -> Measure:
-        caller, entry = self._caller, await self._lengths.find_model(self._caller)
+    def tally(self) -> Tally:
+        return Tally(self._weight, self._finish)
+
+    async def _finish(self) -> Measure:
+        caller, models = self._caller, self._models
+        self._model = model = await models.find(caller)
         load = partial(self._calls.ask, self._path, self._load, caller)
-        read_window = await self._lengths.prepare(entry, self._num_ctx, load, caller)
-        try:
-            counted = await map_bounded(self._count, range(len(self._inputs)))
-        except _TooLong as too_long:
+        async with models.turn(caller) as turn:
+            read_window = models.prepare(model, self._num_ctx, load, caller, self._about.is_native)
+            try:
+                replies = await map_bounded(self._run, range(len(self._inputs)))
+            except _TooLong as too_long:
+                return await self._overflow(too_long, await read_window())
             window = await read_window()
-            size = too_long.size or await self._size_of(too_long.index)
-            # The server's word stands, whatever length was read for it.
-            window = window._replace(model_len=min(window.model_len, too_long.size or UNLIMITED))
-            count = Count.lower_bound(max(size, window.model_len + 1), too_long.index)
-            known = replace(count, basis=Basis.ESTIMATE)
-            return Measure(known if size > window.model_len else count, window)
-        window = await read_window()
-        await self._lengths.check_same_model(entry, caller)
-        return Measure(Count.of(counted, Basis.SERVER), window, template=str(entry.get("digest")))
+            if self._path != "/api/embed":
+                turn.keep_for(replies[0])
+        await models.check_same(model, caller)
+        count = Count.of([reply["prompt_eval_count"] for reply in replies], Basis.SERVER)
+        if self._thinks_first:
+            # It prompts the model again, with its reasoning, and reports that longer prompt.
+            count = replace(count, bills=range(count.total, max(window.model_len, count.total) + 1))
+            window = window._replace(generates_twice=True)
+        if await self._drops_messages(window):
+            window = _lowered(window, count.total, self._about.images)
+        answer = self._about.answer and self._about.answer(replies, caller.model)
+        return Measure(count, window, template=model.digest, answer=answer)
 
-    def _payload(self, own: bytes) -> bytes:
-        return own if self._load == b"{}" else self._load[:-1] + b"," + own[1:]
+    @property
+    def _thinks_first(self) -> bool:
+        can_think = "thinking" in self._model.capabilities and self._think is not False
+        return self._path == "/api/chat" and self._has_format and can_think
 
-    async def _count(self, index: int) -> int:
+    def _payload(self, own: bytes, *more: bytes) -> bytes:
+        """Of two fields with one name, Ollama takes the later."""
+        thinks = self._think is not None and self._about.passes_think(self._think, self._model)
+        think = [b'"think":' + encode(self._think)] if thinks else []
+        return b"{%s}" % b",".join(filter(None, (self._load[1:-1], own[1:-1], *think, *more)))
+
+    async def _run(self, index: int) -> JsonObject:
         calls = self._calls
         answer = await calls.send(self._path, self._payload(self._inputs[index]), self._caller)
-        if answer.status in (400, 500) and _TOO_LONG.search(answer.complaint):
-            found = _TRUE_SIZE.search(answer.complaint)
-            raise _TooLong(index, int(found[1]) if found else 0)
-        if answer.status >= 500 and _CLIENTS_MISTAKE.search(answer.complaint):
-            raise invalid(f"The server rejects this request: {answer.complaint[:500]}")
+        said = answer.complaint[:500]
+        if answer.status in (400, 500) and (_TOO_LONG.search(said) or _BATCH_SIZE.search(said)):
+            raise _TooLong(index, said)
+        if answer.status >= 500 and _CLIENTS_MISTAKE.search(said):
+            raise invalid(f"The server rejects this request: {said}")
+        if answer.status == 500:
+            # Only the error of a request with no prompt is sure to be fit for the log.
+            loading = await calls.send(self._path, self._load, self._caller)
+            if loading.status == 500:
+                raise count_failed(f"the model does not load: {loading.complaint[:500]}")
         if answer.status != 200:
             raise calls.blame(self._path, answer, self._caller)
         # Go leaves out a count of 0, which only an empty text to embed can have.
-        length = answer.body.get("prompt_eval_count", 0 if self._path == "/api/embed" else None)
-        if not isinstance(length, int):
+        reply = embeddings.packed(answer.body) if self._path == "/api/embed" else answer.body
+        if not isinstance(reply.get("prompt_eval_count"), int):
             raise calls.failed(self._path, "answered with no count")
-        return length
+        return reply
 
-    async def _size_of(self, index: int) -> int:
-        """The size of a prompt that does not fit, to within a token, or 0. It costs a whole window.
+    async def _overflow(self, too_long: _TooLong, window: Window) -> Measure:
+        size, basis = too_long.size, Basis.SERVER
+        if too_long.batch:
+            cure = "For a longer input, send options.num_batch of {}.".format
+            window = window._replace(input_len=(too_long.batch, "the model's num_batch"), cure=cure)
+        elif size:  # the server's word stands, whatever length was read for it
+            window = window._replace(model_len=min(window.model_len, size))
+        elif self._path != "/api/embed" and not self._about.images:
+            size = await self._measure(self._inputs[too_long.index])
+        if size < min(window.model_len, too_long.batch or window.model_len):
+            size, basis = window.model_len + 1, Basis.BOUND
+        return Measure(replace(Count.lower_bound(size, too_long.index), basis=basis), window)
 
-        The `context` that /api/generate returns lists the prompt uncut, and then the output.
+    async def _measure(self, own: bytes) -> int:
+        """The size of a prompt that does not fit, or 0. It costs the reading of a whole window.
+
+        The `context` that /api/generate returns lists the prompt uncut, but for any start token.
         """
-        own = self._inputs[index]
-        if not self._caller.true_size or self._path == "/api/embed":
+
+        async def generate(text: str) -> JsonObject:
+            asked = encode({"prompt": text, "template": "{{ .Prompt }}"})
+            # It stops at once, and cuts the end, so that the window is the one that is cached.
+            options = b'"options":{"num_predict":2,"stop":[""],"num_keep":-1}'
+            payload = b"{%s}" % b",".join((self._load[1:-1], asked[1:-1], options))
+            return (await self._calls.send("/api/generate", payload, self._caller)).body
+
+        async def count_start_tokens() -> list[int]:
+            reply = await generate("a")
+            return [(reply.get("prompt_eval_count") or 0) - len(reply.get("context") or ())]
+
+        if not (text := await self._rendered(own)):
             return 0
-        rendering = self._payload(own[:-1] + b',"_debug_render_only":true}')
-        shown = (await self._calls.send(self._path, rendering, self._caller)).body.get(
-            "_debug_info"
+        listed = len((await generate(text)).get("context") or ())
+        (start,) = await self._models.facts.learn(("start", self._model.digest), count_start_tokens)
+        return listed and listed + max(start, 0)
+
+    async def _rendered(self, own: bytes, *more: bytes) -> str:
+        answer = await self._calls.send(
+            self._path, self._payload(own, _RENDER, *more), self._caller
         )
-        if not (isinstance(shown, dict) and shown.get("rendered_template")):
-            return 0
-        text = encode({"prompt": shown["rendered_template"], "template": "{{ .Prompt }}"})
-        answer = await self._calls.send("/api/generate", self._payload(text), self._caller)
-        return len(answer.body.get("context") or (0,)) - 1
+        return _rendered_in(answer.body) or ""
+
+    async def _drops_messages(self, window: Window) -> bool:
+        """It drops them by a guess at each image, and by a length that it then raises to run."""
+        is_raised = "vision" in self._model.capabilities and window.model_len <= LEAST_FOR_VISION
+        if self._path == "/api/embed" or not (self._about.images or is_raised):
+            return False
+        (own,) = self._inputs
+        return await self._rendered(own) != await self._rendered(own, b'"truncate":true')
+
+
+async def show(models: Models, job: Job[Native], caller: Caller) -> str:
+    (prompt,), model = job.prompts, await models.find(caller)
+    asked: JsonObject = _as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
+    if not prompt.passes_think(asked.get("think"), model):
+        del asked["think"]
+    # A skeleton's images are markers, so they go in as text, if the model can see.
+    holders = [one for one in (asked, *(asked.get("messages") or ())) if isinstance(one, dict)]
+    for holder in holders[prompt.path == "/api/chat" :]:
+        images, field = holder.pop("images", None), "prompt" if holder is asked else "content"
+        if images and "vision" in model.capabilities:
+            holder[field] = f"{holder.get(field) or ''} {images}"
+    asked.pop("images", None)
+    if (text := _rendered_in(await models.calls.ask(prompt.path, encode(asked), caller))) is None:
+        raise models.calls.failed(prompt.path, "did not render the prompt")
+    return text
+
+
+def _rendered_in(reply: JsonObject) -> str | None:
+    shown = reply.get("_debug_info")
+    return str(shown.get("rendered_template") or "") if isinstance(shown, dict) else None
+
+
+def _lowered(window: Window, tokens: int, images: int) -> Window:
+    guessed, cure = _GUESS_PER_IMAGE * images, window.cure
+    name = "Ollama would drop old messages" + (
+        f", taking an image for {_GUESS_PER_IMAGE}" if images else ""
+    )
+    fits = max(min(window.model_len - guessed, tokens - 1), 1)
+    return window._replace(
+        input_len=(fits, name), cure=cure and (lambda size: cure(size + guessed))
+    )
 
 
 def _number(value: Any) -> int | None:
@@ -123,7 +218,7 @@ def _as_preflight(prompt: Native) -> JsonObject:
     if prompt.path != "/api/embed":
         options = {**(request.get("options") or {}), "num_predict": 1}
         request |= {"stream": False, "options": options}
-    if _unloads(request.get("keep_alive")):
+    if _unloads(request.get("keep_alive")) and not prompt.answer:
         del request["keep_alive"]
     return request
 
@@ -131,16 +226,6 @@ def _as_preflight(prompt: Native) -> JsonObject:
 def _unloads(keep_alive: Any) -> bool:
     """Whether it is so short that the model could be gone before the real request comes."""
     if isinstance(keep_alive, str):
-        return not re.match(r"-.*[1-9]", keep_alive) and not re.search(
-            r"[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))", keep_alive
-        )
+        lasts = r"^-.*[1-9]|[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))"
+        return len(keep_alive) < 100 and not re.search(lasts, keep_alive)
     return isinstance(keep_alive, int | float) and 0 <= keep_alive < 1
-
-
-async def show(calls: CountingCalls, job: Job[Native], caller: Caller) -> str:
-    (prompt,) = job.prompts
-    asked = _as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
-    shown = (await calls.ask(prompt.path, encode(asked), caller)).get("_debug_info")
-    if not isinstance(shown, dict):
-        raise calls.failed(prompt.path, "did not render the prompt")
-    return str(shown.get("rendered_template"))

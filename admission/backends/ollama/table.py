@@ -1,6 +1,5 @@
 """Ollama: how it is recognised, its routes, and the releases that can be guarded."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -8,14 +7,14 @@ from typing import NoReturn
 from admission.backends.calls import CountingCalls
 from admission.backends.ollama import anthropic, native, openai
 from admission.backends.ollama.fields import parse
-from admission.backends.ollama.lengths import Lengths
+from admission.backends.ollama.models import Models
 from admission.backends.ollama.native import Native
-from admission.backends.ollama.preflight import preflight, show
-from admission.backends.probe import Kind, Look
+from admission.backends.ollama.preflight import Preflight, show
+from admission.backends.probe import Kind, Look, untested, version_in
 from admission.core.errors import uncountable
-from admission.core.job import Read
+from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server
+from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server, Tally
 from admission.core.states import Unwell
 from admission.wire import apis, envelopes
 
@@ -23,6 +22,7 @@ Version = tuple[int, ...]
 
 # Before this, `truncate: false` is ignored, and a preflight gives the count after the cut.
 _OLDEST = (0, 12, 6)
+_NEWEST_TESTED = (0, 24)
 # Before this, /v1/responses and /v1/messages make another chat than the one that is counted.
 _SAME_TRANSLATIONS_FROM = (0, 23, 4)
 
@@ -53,28 +53,29 @@ _MANAGEMENT = (
 
 
 async def _signs(look: Look) -> Version | None:
-    found = re.match(
-        r"(\d+)\.(\d+)\.(\d+)", str((await look.get("/api/version")).body.get("version"))
-    )
-    return found and tuple(map(int, found.groups()))
+    return version_in((await look.get("/api/version")).body.get("version")) or None
 
 
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
-    async def find_lengths() -> Lengths | None:
+    async def find_models() -> Models | None:
         # Servers that only imitate Ollama's routes have this one.
-        return Lengths(calls, look.site) if (await look.get("/health")).status == 404 else None
+        return Models(calls, look.site) if (await look.get("/health")).status == 404 else None
+
+    def count(job: Job[Native], caller: Caller) -> Tally:
+        assert models
+        return Preflight(models, job, caller).tally()
 
     def endpoint(api: Api, read: Read[Native], cuts: Cuts) -> Endpoint[Native]:
         too_old = api in (apis.RESPONSES, apis.MESSAGES) and version < _SAME_TRANSLATIONS_FROM
-        shown = partial(show, calls) if cuts is generates else None
+        shown = partial(show, models) if models and cuts is generates else None
         return Endpoint(
             api, identity, parse, partial(_too_old, api) if too_old else read, count, shown, cuts
         )
 
     calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()
-    if not (lengths := await identity.facts.learn("lengths", find_lengths)):
+    if not (models := await identity.facts.learn("models", find_models)):
         return None
-    count, generates = partial(preflight, calls, lengths), Cuts.UNASKED | Cuts.BY_SLIDING
+    generates, newer = Cuts.UNASKED | Cuts.BY_SLIDING, untested("Ollama", _dotted(_NEWEST_TESTED))
     server = KIND.server(
         identity,
         dict.fromkeys(await look.model_lengths()),
@@ -90,6 +91,8 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
         *map(Pass, _MANAGEMENT),
         judges_host=True,
+        length_of=models.length_of,
+        findings=(newer,) if version[:2] > _NEWEST_TESTED else (),
     )
     reason = _why_unguardable(version)
     return Unwell(server, reason, spared=_MANAGEMENT) if reason else server

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from admission.backends.probe import Kind, Look
+from admission.backends.probe import Kind, Look, untested, version_in
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.tokenizing import Tokenizing, windows
@@ -20,15 +20,18 @@ from admission.wire.reading import integer, objects, plain_prompts
 # /tokenize makes a chat request of all its fields but these, which only it would obey.
 _NOT_FOR_TOKENIZE = ("model", "prompt", "add_generation_prompt", "add_special_tokens", "stream")
 _HIDDEN_PROMPTS = ("input_ids", "input_embeds", "session_params")
-_LIMIT_NAME = "the server's max_req_input_len, less one"
+_TEXT_PARTS = ("text", "thinking", "tool_reference")
+_NEWEST_TESTED = (0, 5, 23)
+# From here a prompt may be as long as max_req_input_len, and before, it must be shorter.
+_INCLUSIVE_FROM = (1, 0, 1)
 
 
 def _read_chat(body: JsonObject) -> Job[Prompt]:
     _check_fields(body)
     for message in objects(body.get("messages"), "messages"):
         parts = message["content"] if isinstance(message.get("content"), list) else ()
-        if any(isinstance(part, dict) and str(part.get("type")).endswith("_url") for part in parts):
-            raise uncountable("messages", "the server's count leaves out images and sound")
+        if any(isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in parts):
+            raise uncountable("messages", "the server's count leaves out parts other than text")
     check_switches(body, "chat_template_kwargs")
     request = {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
     return Job([Chat(request)], "messages", chat_output(body), model=body.get("model"))
@@ -59,11 +62,17 @@ async def _signs(look: Look) -> object:
 
 async def _table(look: Look, identity: Identity) -> Server:
     counter = await identity.facts.learn("counter", partial(_tested, look))
-    models, (max_req_input_len, auto_truncates) = await look.model_lengths(), await _read_info(look)
-    model_len, limit = look.least_length(*models.values()), (max_req_input_len - 1, _LIMIT_NAME)
+    models, (longest, auto_truncates, version) = await look.model_lengths(), await _read_info(look)
+    model_len, limit = (
+        look.least_length(*models.values()),
+        (longest, "the server's max_req_input_len"),
+    )
+    if version < _INCLUSIVE_FROM:
+        limit = longest - 1, f"{limit[1]}, less one"
     engine = Tokenizing(counter, windows(models, model_len, input_len=limit))
     cuts = Cuts.UNASKED if auto_truncates else Cuts.NEVER
     unused = Finding("note", "tokenizer", "--tokenizer is not used with SGLang")
+    newer = untested("SGLang", ".".join(map(str, _NEWEST_TESTED)))
     return KIND.server(
         identity,
         models,
@@ -79,7 +88,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         ),
         *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
-        findings=(unused,) if look.site.tokenizer else (),
+        findings=(*[unused] * bool(look.site.tokenizer), *[newer] * (version > _NEWEST_TESTED)),
         limits={"max_input_len": limit},
         counter=counter,
     )
@@ -92,12 +101,16 @@ async def _tested(look: Look) -> PromptCounter:
     return PromptCounter(remote, None)
 
 
-async def _read_info(look: Look) -> tuple[int, bool]:
-    """The size that a prompt must be below, which the cache can lower, and whether it cuts."""
+async def _read_info(look: Look) -> tuple[int, bool, tuple[int, ...]]:
+    """Its limit on a prompt, which the cache can lower, whether it cuts, and its version."""
     for path in "/server_info", "/get_server_info":
         answer = await look.get(path)
         if isinstance(length := answer.body.get("max_req_input_len"), int):
-            return length, bool(answer.body.get("allow_auto_truncate"))
+            return (
+                length,
+                bool(answer.body.get("allow_auto_truncate")),
+                version_in(answer.body.get("version")),
+            )
     raise not_ready(
         f"SGLang's {look.origin}/server_info answered {answer.status}, with no max_req_input_len; "
         "if it wants a key, pass --upstream-api-key"

@@ -123,6 +123,7 @@ class PromptCounter:
             if isinstance(prompt, TokenIds):
                 continue
             text = self._render(prompt, trusted, draft.local_features)
+            caller.allowance.spend(len(text.text) if text and index else 0)
             if text and not may_be_huge(len(text.text), caller.reach):
                 assert self.local
                 draft.lengths[index] = self.local.length(text)
@@ -133,7 +134,7 @@ class PromptCounter:
             else:
                 assert self.remote
                 draft.queries[index] = self.remote.query(prompt, caller)
-                draft.weight += len(draft.queries[index].payload)
+                draft.weight += len(caller.allowance.spent_on(draft.queries[index].payload))
             bulk = text.text if text else certain_text(prompt) if suspect else ""
             if may_be_huge(len(bulk), caller.reach):
                 draft.openings[index] = Opening.of(bulk, caller.reach)

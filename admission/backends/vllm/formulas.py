@@ -6,15 +6,11 @@ from enum import Enum, auto
 
 from admission.backends.vllm.readers.scoring import Scoring
 from admission.backends.vllm.tokenizing import Tokenizing
-from admission.core.errors import invalid
 from admission.core.inputs import would_keep
 from admission.core.job import Caller
 from admission.core.limits import Limits
 from admission.core.server import Measure, Tally
 from admission.tokenizer.prompts import Chat, Prompt, Text
-
-# Where each pair is tokenized whole, a long query is repeated for every document.
-_MAX_JOINED_CHARS = 1 << 26
 
 
 class Method(Enum):
@@ -47,10 +43,6 @@ class Formula:
                 *(Text(query, False) for query in queries),
                 *(Text(one, False) if one else Text("", True) for one in documents),
             ]
-        size = sum(len(query) + len(document) for query, document in _pairs(scoring))
-        if size > _MAX_JOINED_CHARS:
-            message = f"The pairs hold {size} characters in all; the limit is {_MAX_JOINED_CHARS}."
-            raise invalid(message, scoring.documents.field)
         if self.method is Method.JOINED:
             return [Text(self._cased(query + one), True) for query, one in _pairs(scoring)]
         return [_templated(*pair, scoring) for pair in _pairs(scoring)]
@@ -71,6 +63,8 @@ class Formula:
 
 def score_tally(engine: Tokenizing, formula: Formula, scoring: Scoring, caller: Caller) -> Tally:
     """The closures keep no text, since they outlive the parsed body."""
+    if formula.method in (Method.JOINED, Method.TEMPLATED):  # each pair is tokenized whole
+        caller.allowance.spend(sum(len(query) for query, _ in _pairs(scoring)) // 2)
     whole = engine.tally(formula.prompts(scoring), caller)
     empty = [not text for text in scoring.documents.texts]
     queries, documents = scoring.queries.field, scoring.documents.field

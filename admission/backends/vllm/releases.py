@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from admission.backends.probe import untested
 from admission.backends.vllm.readers import responses
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Finding
 
-OLDEST_PROMISED = 32
+OLDEST_PROMISED, NEWEST_TESTED = 32, 36
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Release:
             f"vLLM 0.{self.minor} is older than 0.{OLDEST_PROMISED}, the oldest that the counts "
             "are promised on; those known to differ are marked inexact"
         )
+        if self.minor and self.minor > NEWEST_TESTED:
+            return (untested("vLLM", f"0.{NEWEST_TESTED}"),)
         return (Finding("note", "version", text),) if self.is_old else ()
 
     def miscounts_chat(self, request: JsonObject) -> bool:

@@ -1,5 +1,7 @@
 """vLLM, known by a /tokenize that counts as vLLM's does."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,16 +14,20 @@ from admission.backends.vllm.releases import Release
 from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.retrieval import Retrieval
 from admission.backends.vllm.tokenizing import Tokenizing
-from admission.core.errors import Code, Refusal
+from admission.core.errors import BadSetting, Code, Refusal
 from admission.core.facts import Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
-from admission.core.server import Cuts, Identity, Server
+from admission.core.server import Cuts, Finding, Identity, Server
+from admission.tokenizer.local import LocalTokenizer
 from admission.tokenizer.probes import TEXTS
 from admission.tokenizer.prompts import Text
 from admission.wire import apis
 
+_NONE_FOUND = Finding(
+    "note", "tokenizer", "--tokenizer auto found none that agrees with vLLM, so vLLM counts"
+)
 # Each is one token of gpt-oss, whose folder may have any name.
 _HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
 
@@ -56,7 +62,8 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         length = models.get(model or "") or model_len
         if (latest := remote.model_lens.get(model or "", length)) != tested.length:
             length = min(length, latest)
-        return Window(length, cuts_for_output=tested.release.cuts_for_output)
+        cure = "For a longer context, start vLLM with --max-model-len {}.".format
+        return Window(length, cuts_for_output=tested.release.cuts_for_output, cure=cure)
 
     engine = Tokenizing(tested.counter, window, _other_weights(cards))
     counted = endpoints(
@@ -65,6 +72,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         Retrieval(remote.calls, engine, tested.pooling),
         tested.release,
     )
+    found_none = look.site.settings.tokenizer == "auto" and not tested.counter.local
     return KIND.server(
         identity,
         models,
@@ -72,7 +80,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
-        findings=tested.release.findings(),
+        findings=(*tested.release.findings(), *[_NONE_FOUND] * found_none),
         counter=tested.counter,
         shows_prompts=tested.release.shows_prompts,
     )
@@ -85,11 +93,22 @@ async def _test(look: Look) -> _Tested | None:
         return None
     remote.reads_effort = await remote.ask_if_it_reads_effort()
     remote.shortens_ids = await remote.ask_if_it_shortens_ids()
-    counter = PromptCounter(remote, site.tokenizer)
-    await counter.compare_with_server(next(iter(await look.model_lengths()), None))
+    is_auto, model = site.settings.tokenizer == "auto", next(iter(await look.model_lengths()), None)
+    counter = PromptCounter(remote, await _find_tokenizer(look) if is_auto else site.tokenizer)
+    await counter.compare_with_server(model)
+    if is_auto and counter.disagreement:
+        counter = PromptCounter(remote, None)
     is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
     release = Release.read((await look.get("/version")).body.get("version"), is_harmony)
     return _Tested(remote, counter, release, remote.model_lens.get(""))
+
+
+async def _find_tokenizer(look: Look) -> LocalTokenizer | None:
+    """`root` is the name or the folder that vLLM was started with."""
+    for card in (await look.model_cards())[:1]:
+        with suppress(BadSetting):
+            return await asyncio.to_thread(LocalTokenizer, str(card.get("root") or card.get("id")))
+    return None
 
 
 async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:

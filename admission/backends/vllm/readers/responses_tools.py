@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from admission.core.jsonbody import JsonObject
+from admission.wire.reading import label
 
 SEARCH_NAME = "tool_search"
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict", "defer_loading")
@@ -84,7 +85,7 @@ def _functions(tools: list[JsonObject]) -> Iterator[JsonObject]:
         elif tool["type"] == "namespace":
             for member in tool["tools"]:
                 if member["type"] == "function":
-                    yield {**member, "name": f"{tool['name']}__{member['name']}"}
+                    yield {**member, "name": f"{label(tool['name'], 'tools')}__{member['name']}"}
 
 
 def _function(name: str, description: Any, parameters: Any) -> JsonObject:

@@ -1,15 +1,17 @@
-"""The context length that a request will run with, which Ollama reports only in pieces."""
+"""Ollama's models, and the context length that each request will run with."""
 
 import math
 import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from admission.backends.calls import CountingCalls
+from admission.backends.ollama.turns import Turn, Turns
 from admission.backends.probe import Site
 from admission.core.errors import not_ready, uncountable
 from admission.core.facts import Facts
@@ -20,63 +22,71 @@ from admission.core.limits import UNLIMITED, Window
 Load = Callable[[], Awaitable[object]]
 
 _DEFAULT_PARTS = re.compile(r"^(?:https?://)?(?:registry\.ollama\.ai/)?(?:library/)?")
-_LEAST_CONTEXT = 4
+_LEAST_CONTEXT, LEAST_FOR_VISION = 4, 2048
 _READINGS = 4
 
 
 @dataclass(frozen=True)
-class _Modelfile:
+class Model:
+    # It changes with the Modelfile.
+    digest: str | None
     trained: int
     num_ctx: int | None
     num_predict: int | None
+    capabilities: tuple[str, ...]
     details: Any
 
+    def length(self, asked: int) -> int:
+        least = LEAST_FOR_VISION if "vision" in self.capabilities else _LEAST_CONTEXT
+        return min(max(asked, least), self.trained)
 
-class Lengths:
+
+class Models:
     def __init__(self, calls: CountingCalls, site: Site) -> None:
-        self._calls = calls
+        self.calls = calls
+        self.facts = Facts()
         self._site = site
+        self._turns = Turns()
         # How many requests in progress have each length of their own, and when the last ended.
         self._using = Counter[int]()
         self._last_used = Facts()
-        # By a model's digest, which changes with its Modelfile.
-        self._modelfiles = Facts()
         # The length that the server last gave each model that has none of its own.
         self._defaults = Facts()
+        self._latest_default: int | None = None
 
-    async def find_model(self, caller: Caller) -> JsonObject:
-        """The model's entry in the server's list, or {}. It must be one that runs here."""
-        name = _full_name(caller.model or "")
-        listed = _entries(await self._calls.ask("/api/tags", None, caller))
-        entry = next((one for one in listed if _full_name(str(one.get("name"))) == name), {})
-        if entry.get("remote_host") or name.endswith((":cloud", "-cloud")):
-            raise uncountable("model", "it runs on another server, which may cut what it is sent")
-        if (entry.get("details") or {}).get("format") == "safetensors":
-            raise uncountable("model", "it runs on an engine that has no switch against cutting")
-        return entry
+    async def find(self, caller: Caller) -> Model:
+        digest = await self._digest(caller)
+        ask = partial(self._read_modelfile, digest, caller)
+        return await (self.facts.learn(digest, ask) if digest else ask())
 
-    async def check_same_model(self, entry: JsonObject, caller: Caller) -> None:
-        if (await self.find_model(caller)).get("digest") != entry.get("digest"):
+    async def check_same(self, model: Model, caller: Caller) -> None:
+        if await self._digest(caller) != model.digest:
             raise not_ready("the model was replaced while this request was counted")
 
-    async def prepare(
-        self, entry: JsonObject, num_ctx: int | None, load: Load, caller: Caller
+    def turn(self, caller: Caller) -> AbstractAsyncContextManager[Turn]:
+        return self._turns.take(_full_name(caller.model or ""), caller)
+
+    async def length_of(self, name: str) -> int | None:
+        """As far as that can be told without loading the model."""
+        model = await self.find(Caller(name))
+        return (asked := model.num_ctx or self._latest_default) and model.length(asked)
+
+    def prepare(
+        self, model: Model, num_ctx: int | None, load: Load, caller: Caller, has_options: bool
     ) -> Callable[[], Awaitable[Window]]:
         """Call it before the preflight, and its result after. `load` loads the model again."""
-        ask = partial(self._read_modelfile, caller)
-        digest, since = entry.get("digest"), time.monotonic()
-        modelfile = await (self._modelfiles.learn(str(digest), ask) if digest else ask())
-        own = modelfile.num_ctx if num_ctx is None else max(num_ctx, _LEAST_CONTEXT)
-        if own:
-            self._using[own := min(own, modelfile.trained)] += 1
+        asked, since = model.num_ctx if num_ctx is None else num_ctx, time.monotonic()
+        if own := asked is not None and model.length(asked):
+            self._using[own] += 1
             caller.lifetime.callback(self._release, own)
 
         async def window() -> Window:
-            length = own or await self._default(modelfile, load, caller, since)
+            length = own or await self._default(model, load, caller, since)
             if not (length := length or self._site.settings.max_model_len):
                 why = "the server unloads it before its length can be read; pass --max-model-len"
                 raise uncountable("model", why)
-            return Window(min(length, modelfile.trained), default_output=modelfile.num_predict)
+            cure = partial(_cure, model, has_options)
+            return Window(min(length, model.trained), default_output=model.num_predict, cure=cure)
 
         return window
 
@@ -84,20 +94,28 @@ class Lengths:
         self._using -= Counter([length])
         self._last_used.put(length, time.monotonic())
 
-    async def _read_modelfile(self, caller: Caller) -> _Modelfile:
-        shown = await self._calls.ask("/api/show", encode({"model": caller.model}), caller)
+    async def _digest(self, caller: Caller) -> str | None:
+        name = _full_name(caller.model or "")
+        listed = _entries(await self.calls.ask("/api/tags", None, caller))
+        entry = next((one for one in listed if _full_name(str(one.get("name"))) == name), {})
+        if entry.get("remote_host") or name.endswith((":cloud", "-cloud")):
+            raise uncountable("model", "it runs on another server, which may cut what it is sent")
+        return str(entry["digest"]) if "digest" in entry else None
+
+    async def _read_modelfile(self, digest: str | None, caller: Caller) -> Model:
+        shown = await self.calls.ask("/api/show", encode({"model": caller.model}), caller)
         info, parameters = shown.get("model_info") or {}, str(shown.get("parameters") or "")
         found = dict(re.findall(r"(?m)^(num_ctx|num_predict)\s+([1-9]\d*)\s*$", parameters))
-        return _Modelfile(
+        return Model(
+            digest,
             info.get(f"{info.get('general.architecture')}.context_length") or UNLIMITED,
             int(found.get("num_ctx", 0)) or None,
             int(found.get("num_predict", 0)) or None,
+            tuple(shown.get("capabilities") or ()),
             shown.get("details"),
         )
 
-    async def _default(
-        self, modelfile: _Modelfile, load: Load, caller: Caller, since: float
-    ) -> int | None:
+    async def _default(self, model: Model, load: Load, caller: Caller, since: float) -> int | None:
         """/api/ps gives the length as the latest request set it, which may be another client's.
 
         A new length is believed once it has been read twice, unless a request that asked for it
@@ -105,18 +123,29 @@ class Lengths:
         """
         name, seen = _full_name(caller.model or ""), list[int]()
         for _ in range(_READINGS):
-            running = _entries(await self._calls.ask("/api/ps", None, caller))
-            if length := _running_length(running, name, modelfile):
+            running = _entries(await self.calls.ask("/api/ps", None, caller))
+            if length := _running_length(running, name, model):
                 anothers = self._using[length] or self._last_used.get(length, -math.inf) > since
                 if length == self._defaults.get(name) or (length in seen and not anothers):
                     self._defaults.put(name, length)
+                    self._latest_default = length if length < model.trained else None
                     return length
                 seen.append(length)
             await load()
         return min(filter(None, (*seen, self._defaults.get(name))), default=None)
 
 
-def _running_length(running: list[JsonObject], name: str, modelfile: _Modelfile) -> int | None:
+def _cure(model: Model, has_options: bool, needed: int) -> str:
+    if needed > model.trained:
+        return f"The model was trained for {model.trained} tokens, so no setting would do."
+    if has_options:
+        return f'For a longer context, send "options": {{"num_ctx": {needed}}}.'
+    if model.num_ctx:
+        return f"For a longer context, put PARAMETER num_ctx {needed} in the model's Modelfile."
+    return f"For a longer context, start Ollama with OLLAMA_CONTEXT_LENGTH={needed}."
+
+
+def _running_length(running: list[JsonObject], name: str, model: Model) -> int | None:
     """Models that share their weights run as one, under the name that was loaded first."""
 
     def weights(details: Any) -> list[Any]:
@@ -125,7 +154,7 @@ def _running_length(running: list[JsonObject], name: str, modelfile: _Modelfile)
         ]
 
     named = [one for one in running if _full_name(str(one.get("name"))) == name]
-    alike = [one for one in running if weights(one.get("details")) == weights(modelfile.details)]
+    alike = [one for one in running if weights(one.get("details")) == weights(model.details)]
     lengths = (one.get("context_length") for one in named or alike)
     return min((length for length in lengths if isinstance(length, int) and length), default=None)
 

@@ -1,0 +1,157 @@
+"""The command line's grammar and its help."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from admission import __version__
+from admission.config.settings import Settings, flag_of
+from admission.config.sources import load_settings
+from admission.core.errors import BadSetting
+
+PROGRAM = "admission-proxy"
+_ABOUT = """\
+A reverse proxy for model servers that cut long input in silence. It counts every
+prompt as the server will, and refuses with a 422 whatever the server would cut.
+
+  admission-proxy --upstream http://127.0.0.1:8000     in front of vLLM
+  admission-proxy --upstream http://127.0.0.1:11434    in front of Ollama
+
+other commands, each with its own --help:
+  run -- COMMAND  Run a benchmark or an agent through the proxy, and report
+  doctor          Test the server and the settings, and say how to fix a fault
+  check FILE      List the records of a data set that would be refused
+  report LEDGER   Say whether every prompt of a past run was answered whole
+  demo            Show a cut and its refusal, on a simulated server"""
+_COMMANDS = {
+    "serve": _ABOUT,
+    "run": "Start the proxy on a free port, run a command through it, and print the report.\n"
+    "{url} in the command stands for the proxy's address, and the SDKs' variables point at it.\n"
+    "It exits 0 if the command did and the run was whole, 1 if not, and 2 if it could not start.\n"
+    "With --agent it sets up codex, claude, opencode or aider, and exits as the agent did.",
+    "demo": "Show a text that a shim cuts and the proxy refuses, on a simulated vLLM.",
+    "check": "List the records of a data set that would be refused. None is answered.\n"
+    "It exits 0 if all fit, 1 if any is refused or unreadable, and 2 if it could not check.",
+    "report": "Say whether every prompt of a run was answered whole, from the run's ledger.\n"
+    "It exits 0 if so, 1 if not, and 2 if it could not read its input.",
+    "doctor": "Test the server, the tokenizer and the limits, with a few tiny real requests.\n"
+    "It exits 0 if all is well, and 1 if not.",
+}
+_SOURCES = """\
+Any setting can be given in three ways. The flag --total-cap overrides the variable
+ADMIT_TOTAL_CAP, which overrides the key total-cap in the --config file."""
+_COMMON = ("upstream", "cap", "agent", "tokenizer", "ledger", "host", "port")
+# Each further heading of --help, by the setting that it starts at.
+_HEADINGS = {
+    "vllm": "the server behind",
+    "total_cap": "input limits",
+    "shim": "the decision shim",
+    "warmup_prompt_lens": "output limits",
+    "on_count_mismatch": "guards",
+    "ssl_certfile": "serving",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadSetting(f"{message}; see {self.prog} --help")
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the options given to it."""
+
+    def command(name: str, usage: str = "[flags]", **how: Any) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name,
+            usage=f"%(prog)s {usage}",
+            description=_COMMANDS[name],
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+            **how,
+        )
+        made.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+        return made
+
+    parser = _Parser(prog=PROGRAM)
+    commands = parser.add_subparsers(dest="command")
+    _add_settings(command("serve", prog=PROGRAM))
+    (doctor := command("doctor")).add_argument("--model", metavar="NAME", help="Model to test")
+    _add_settings(doctor)
+    command("demo").add_argument("--keep", action="store_true", help="Go on serving afterwards")
+    add = (check := command("check", "FILE [flags]")).add_argument
+    add(
+        "file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, a folder, or - for stdin"
+    )
+    add("--json", action="store_true", dest="as_json", help="One verdict on each line, as JSON")
+    add = (report := command("report", "LEDGER... [flags]")).add_argument
+    add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order")
+    add("--json", action="store_true", dest="as_json", help="The report as JSON")
+    (run := command("run", "[flags] -- COMMAND...")).add_argument(
+        "--json", metavar="FILE", help="File for the report as JSON"
+    )
+    for reports in report, run:
+        # In `report`, a further word is a ledger.
+        several: dict[str, Any] = {"action": "extend", "nargs": "+" if reports is run else 1}
+        add = reports.add_argument
+        add("--html", metavar="FILE", help="File for the report as one page of HTML")
+        add(
+            "--against",
+            metavar="FILE",
+            help="Data set, or lm-eval's samples; repeatable",
+            **several,
+        )
+        add(
+            "--field", metavar="NAME", action="append", help="Field to find in a prompt; repeatable"
+        )
+    for reads_data in check, report, run:
+        _add_reading(reads_data)
+        _add_settings(reads_data)
+    words = [*argv] if argv and argv[0] in _COMMANDS else ["serve", *argv]
+    end = words.index("--") if words[0] == "run" and "--" in words else len(words)
+    options, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        # Only the first word: what follows a mistyped --api-key is a key.
+        commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]}")
+    return options.command, vars(options) | {"child": words[end + 1 :]}
+
+
+def settings_from(options: dict[str, Any]) -> Settings:
+    config = options.get("config") or os.environ.get("ADMIT_CONFIG")
+    flags = {name: value for name, value in options.items() if name in Settings.model_fields}
+    return load_settings(flags, Path(config) if config else None)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading a data set").add_argument
+    add("--template", metavar="TEXT", help='Prompt to make of each row, as in "Read: {text}"')
+    add("--jinja", metavar="TEXT", help="The same in Jinja, as in an lm-eval task")
+    add("--id-field", metavar="NAME", help="Field that holds each row's id")
+    add("--rows", metavar="PATH", help="Keys that lead to nested rows, as in data.paragraphs")
+    add("--no-header", action="store_true", help="No names in the first row; {0} is column one")
+    add("--quotes", choices=("standard", "spaced", "none"), help="How a table's quotes are read")
+    add("--route", metavar="PATH", help="Route of every row, if its shape does not tell")
+    add("--model", metavar="NAME", help="Model to use, for a row or for an agent")
+    add("--offline", action="store_true", help="Ask no server, and count with --tokenizer alone")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _SOURCES
+    add = parser.add_argument_group("common settings").add_argument
+    for name in dict.fromkeys((*_COMMON, *Settings.model_fields)):
+        if name == "vllm":
+            add("--config", metavar="FILE", help="TOML file of settings")
+        if name in _HEADINGS:
+            add = parser.add_argument_group(_HEADINGS[name]).add_argument
+        field = Settings.model_fields[name]
+        if not (text := field.description):
+            continue
+        if field.annotation is bool:
+            add(flag_of(name), dest=name, action="store_true", help=text)
+            continue
+        if field.default not in (None, ()):
+            text += f" (default: {field.default})"
+        action = "append" if field.default == () else "store"
+        add(flag_of(name), dest=name, action=action, metavar=field.title, help=text)

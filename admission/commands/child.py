@@ -1,0 +1,54 @@
+"""The command that `run` starts, with every client in it pointed at the proxy."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from admission import system
+from admission.config.settings import Settings
+from admission.core.errors import BadSetting
+
+# Inspect reads the last three, for any provider, for `vllm/` and for `openai-api/proxy/`.
+_WITH_V1 = (
+    "OPENAI_BASE_URL",
+    "OPENAI_API_BASE",
+    "INSPECT_EVAL_MODEL_BASE_URL",
+    "VLLM_BASE_URL",
+    "PROXY_BASE_URL",
+)
+_BARE = ("ANTHROPIC_BASE_URL", "OLLAMA_HOST", "TYPESAFE_BASE_URL")
+# The SDKs do not start without one.
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "TYPESAFE_API_KEY", "VLLM_API_KEY", "PROXY_API_KEY")
+
+
+@dataclass
+class Child:
+    command: list[str]
+    env: dict[str, str]
+
+    @classmethod
+    def through(cls, url: str, command: Sequence[str], settings: Settings) -> Self:
+        own = settings.api_key[0].get_secret_value() if settings.api_key else None
+        env = (
+            dict.fromkeys(_KEYS, "unused")
+            | dict(os.environ)
+            | dict.fromkeys(_KEYS if own else (), own or "")
+        )
+        env |= dict.fromkeys(_WITH_V1, f"{url}/v1") | dict.fromkeys(_BARE, url)
+        # A web proxy could not reach this machine's loopback.
+        direct = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))
+        env |= dict.fromkeys(("NO_PROXY", "no_proxy"), direct)
+        return cls([word.replace("{url}", url) for word in command], env)
+
+    async def run(self) -> int:
+        """Its exit status, which is 128 plus the signal's number if one ended it."""
+        program, *arguments = self.command
+        try:
+            with system.child([shutil.which(program) or program, *arguments], self.env) as process:
+                status = await asyncio.to_thread(process.wait)
+        except OSError as error:
+            raise BadSetting(f"cannot run {program}: {error.strerror}") from None
+        return status if status >= 0 else 128 - status

@@ -1,0 +1,104 @@
+"""Run the command that was asked for. Its module is imported only then, for a quick start."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from admission import system
+from admission.commands.arguments import PROGRAM, parse_arguments, settings_from
+from admission.config.settings import Settings
+from admission.config.sources import unknown_variables
+from admission.core.errors import BadSetting
+from admission.logs import log, printable, set_level
+
+# A progress bar hides it.
+_SHOW_CURSOR = b"\x1b[?25h\n"
+# As a shell reports a program that SIGPIPE ended.
+_CLOSED_PIPE = 141
+
+
+def dispatch(argv: Sequence[str]) -> int:
+    try:
+        status = _run(*parse_arguments(argv))
+        sys.stdout.flush()
+    except BadSetting as error:
+        return _fail(str(error))
+    except OSError as error:
+        # Python would flush what is left again at the exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _CLOSED_PIPE
+        return _fail(f"cannot go on: {error.strerror or error}")
+    return status
+
+
+def _fail(message: str) -> int:
+    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+    return 2
+
+
+def _run(command: str, options: dict[str, Any]) -> int:
+    if command == "demo":
+        from admission.commands.demo import demo
+
+        return system.run(demo(keep=options.get("keep", False)))
+    settings = settings_from(options)
+    set_level(settings.log_level)
+    if unknown := unknown_variables():
+        log("warning", "unknown_variables", ignored=unknown)
+    if command == "doctor":
+        from admission.commands.doctor import doctor
+
+        return system.run(doctor(settings, options.get("model")))
+    if command != "serve":
+        return _run_on_files(command, settings, options)
+    from admission.server.lifecycle import serve
+
+    system.run(serve(settings, lambda: settings_from(options)))
+    return 0
+
+
+def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> int:
+    from admission.commands.check import check
+    from admission.commands.report import report
+    from admission.commands.run import Plan, run
+    from admission.datasets.datafile import Layout
+    from admission.datasets.records import Reading
+
+    given, as_json = options.get, options.get("as_json", False)
+    layout = Layout(not given("no_header"), given("quotes"), given("rows"))
+    texts = given("template"), given("jinja"), given("field", ())
+    reading, against = (
+        Reading(given("route"), *texts, given("id_field"), layout),
+        given("against", ()),
+    )
+    if command == "check":
+        how = {"model": given("model"), "offline": given("offline", False), "as_json": as_json}
+        work = check(settings, options["file"], reading, **how)
+    elif command == "run":
+        plan = Plan(
+            options["child"], against, reading, given("html"), given("json"), given("model")
+        )
+        # The usual port may be a running proxy's.
+        work = run(settings.model_copy(update={} if "port" in options else {"port": 0}), plan)
+    else:
+        ledgers = options["ledgers"]
+        work = report(settings, ledgers, against, reading, html=given("html"), as_json=as_json)
+    # asyncio's own handler would wait for the next await, and reading a file has none.
+    before = signal.signal(signal.SIGINT, _leave_at_once)
+    try:
+        return system.run(work)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _leave_at_once(number: int, frame: object) -> None:
+    """Unwinding tasks in mid-step would print tracebacks. Nothing here needs to be put away."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), _SHOW_CURSOR)
+    with contextlib.suppress(OSError, RuntimeError):
+        sys.stdout.flush()
+    os._exit(128 + number)

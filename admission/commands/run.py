@@ -1,0 +1,152 @@
+"""`admission-proxy run`: run a command through the proxy, and report on what it sent."""
+
+import asyncio
+import json
+import re
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from admission import logs
+from admission.commands import report
+from admission.commands.against import compare, finder_for, rows_of
+from admission.commands.agents import seat_agent
+from admission.commands.child import Child
+from admission.config.settings import Settings
+from admission.core.errors import BadSetting
+from admission.core.states import Up
+from admission.datasets.finder import RecordFinder
+from admission.datasets.records import Reading
+from admission.gate import Gate, open_gate
+from admission.ledger.comparison import Comparison
+from admission.ledger.findings import Findings
+from admission.ledger.format import VERSION
+from admission.ledger.outcomes import Outcomes
+from admission.ledger.writer import Writer
+from admission.server.app import App
+from admission.server.lifecycle import serving
+
+_READY_SECONDS = 15
+_SECRET = re.compile(
+    r"((?:\b|_)(?:key|token|secret|password)['\"]?[=: ]\s*['\"]?|Bearer |://(?=[^/\s]*@))[^\s,'\"@]+|\bsk-[\w-]+",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    against: Sequence[str]
+    reading: Reading
+    html: str | None
+    json: str | None
+    model: str | None
+
+
+async def run(settings: Settings, plan: Plan) -> int:
+    finder = _prepare(settings, plan)
+    folder = Path(tempfile.mkdtemp(prefix="admission-run-"))
+    ledger, log = settings.ledger or folder / "ledger.jsonl", folder / "proxy.log"
+    with logs.to_file(log):
+        async with open_gate(settings) as gate:
+            await _wait_until_ready(gate)
+            gate.configure(settings.model_copy(update={"ledger": ledger}))
+            async with serving(App(gate, finder)) as url:
+                child = Child.through(url, plan.command, settings)
+                if settings.agent:
+                    child = await seat_agent(gate, child, url, plan.model)
+                _say(f"The proxy is at {url}. Its ledger is {ledger}, and its log is {log}.")
+                status = await child.run()
+            findings = await _conclude(gate, plan, ledger, status)
+    if settings.agent:
+        _say(_summary(findings))
+    else:
+        print("", *report.lines(findings), sep="\n")
+    if plan.html:
+        shown = _SECRET.sub(lambda found: f"{found[1] or ''}...", shlex.join(plan.command))
+        report.write_page(plan.html, findings, [str(ledger)], shown)
+    if plan.json:
+        report.write(plan.json, json.dumps(findings.as_json()) + "\n")
+    return status if settings.agent else 0 if findings.is_whole else 1
+
+
+def _prepare(settings: Settings, plan: Plan) -> RecordFinder | None:
+    """Whatever can fail does so now, and not after a run of hours."""
+    if not plan.command:
+        raise BadSetting("give the command after --, as in: admission-proxy run -- python eval.py")
+    if (
+        (ledger := settings.ledger)
+        and ledger.exists()
+        and (ledger.stat().st_size or not ledger.is_file())
+    ):
+        raise BadSetting(f"--ledger: {ledger} exists, and a run needs a new file")
+    report.check_outputs([plan.html, plan.json], [*plan.against, str(ledger)])
+    if plan.reading.makes_text and not plan.against:
+        raise BadSetting("--field, --template and --jinja need the data set; give it in --against")
+    if plan.reading.fields:
+        return finder_for(plan.against, plan.reading, settings.max_body_bytes)
+    for name in plan.against if plan.reading.makes_text else ():
+        for row in rows_of(name, plan.reading, settings.max_body_bytes):
+            if fault := plan.reading.record(*row).fault:
+                raise BadSetting(f"{name}, line {row[0]}: {fault.message}")
+    return None
+
+
+async def _wait_until_ready(gate: Gate) -> None:
+    deadline = time.monotonic() + min(_READY_SECONDS, gate.rules.settings.upstream_timeout)
+    await gate.watch.look()
+    if not isinstance(gate.watch.state, Up):
+        _say(f"Waiting for the server: {gate.watch.state.reason}")
+    while not isinstance(gate.watch.state, Up):
+        if time.monotonic() > deadline:
+            raise BadSetting(f"the proxy did not become ready: {gate.watch.state.reason}")
+        await asyncio.sleep(0.5)
+        await gate.watch.look()
+
+
+async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Findings:
+    """The ledger is given the end of the story, so that `report` comes to the same verdict."""
+    run, compared = Outcomes.read([str(ledger)], counts_answers=True), None
+    try:
+        compared = (
+            await compare(gate.site, plan.against, plan.reading, run) if plan.against else None
+        )
+    except BadSetting as error:
+        compared = Comparison(warnings=[f"The run could not be compared with its data: {error}"])
+    # The arguments may hold a prompt or a key.
+    run.commands.append(
+        {
+            "version": VERSION,
+            "type": "command",
+            "run": next(iter(run.runs), ""),
+            "program": Path(plan.command[0]).name,
+            "status": status,
+            "comparison": asdict(compared) if compared else None,
+        }
+    )
+    with suppress(OSError):  # the run is then open, which the report says
+        Writer(ledger).append(run.commands[-1])
+    return Findings.of(run, compared)
+
+
+def _summary(findings: Findings) -> str:
+    """For an agent, which shortens its history when it is refused."""
+    tally, (command,) = findings.tally, findings.run.commands
+    parts = [f"{tally['whole']:,} prompts were answered whole", f"{tally['refused']:,} refused"]
+    if rest := sum(tally.values()) - tally["whole"] - tally["refused"]:
+        parts.append(f"{rest:,} failed or unchecked")
+    if stopped := findings.run.hit_written_limit:
+        parts.append(f"{stopped:,} stopped at an output limit that the proxy wrote")
+    unread = (
+        f" The model never saw some of: {', '.join(findings.unread)}." if findings.unread else ""
+    )
+    return f"{command['program']} exited {command['status']}. {', '.join(parts)}.{unread}"
+
+
+def _say(text: str) -> None:
+    print(logs.printable(text), file=sys.stderr, flush=True)

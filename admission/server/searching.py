@@ -1,0 +1,39 @@
+"""Under `run --field`, find the record in each prompt as it passes. Only its digest is kept."""
+
+from contextlib import suppress
+from functools import partial
+
+from admission import workers
+from admission.backends.calls import map_bounded
+from admission.backends.routes import Route
+from admission.backends.tokens import Tokens
+from admission.core.errors import Refusal
+from admission.core.jsonbody import parse_json
+from admission.datasets.finder import RecordFinder, texts_of
+from admission.gate import Request
+from admission.ledger.fingerprint import Said, what_is_said
+from admission.ledger.format import Found
+
+
+async def records_in(
+    finder: RecordFinder, tokens: Tokens, route: Route, request: Request
+) -> list[Found]:
+    def read() -> list[Found | Said]:
+        parse = route.endpoint.parse if route.endpoint else parse_json
+        prompts = what_is_said(parse(request.body, request.content_type), route.api.content)
+        return [one if one.ids else find(one) for one in prompts]
+
+    def find(prompt: Said) -> Found:
+        match = finder.owner(texts_of(prompt.texts))
+        return match and (*match, prompt.weight)
+
+    async def decoded(prompt: Found | Said) -> Found:
+        if not isinstance(prompt, Said):
+            return prompt
+        text = await tokens.decode(prompt.ids, request.caller)
+        return await workers.run(len(text), partial(find, prompt._replace(texts=[text])))
+
+    with suppress(Refusal):  # the gate has its own word on such a request
+        prompts = await workers.run(len(request.body), read)
+        return await map_bounded(decoded, prompts)
+    return []

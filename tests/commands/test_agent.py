@@ -1,0 +1,154 @@
+"""`--agent`, the flags that it stands for, and `run --agent`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from admission.testing.simulator import MODEL
+from tests.standins.ollama import Ollama
+from tests.support import agents
+from tests.support.inprocess import soon
+from tests.support.proxy import Proxy, clean_env, run
+from tests.support.requests import CHAT, CHAT_OVERHEAD, chat
+from tests.support.servers import words
+from tests.support.unread import said, talk
+from tests.test_reach import knows_three_roles
+
+TOLD = talk(said("developer", "Be brief."), said("user", "Well?"))
+
+
+async def test_it_stands_for_other_settings_and_one_that_is_given_wins(serve, vllm):
+    proxy = await serve(vllm, "--agent", env={"ADMIT_EXCESS_MAX_TOKENS": "refuse"})
+    found = await proxy.limits()
+    assert found["limits"]["cap"] == {"value": "auto", "source": "--agent"}
+    assert (found["counting"]["local"]["tokenizer"], found["counting"]["local"]["in_use"]) == (
+        MODEL,
+        True,
+    )
+    assert (await proxy.post(CHAT, chat(max_tokens=9000))).outcome == (400, "max_tokens_too_large")
+    reply = await proxy.post(CHAT, talk(said("user", "See?", images=["AAAA"])))
+    assert (reply.status, reply.headers["X-Admission-Unread"]) == (200, "images")
+
+
+async def test_with_no_tokenizer_to_be_found_it_says_so_once_and_the_server_counts(serve, vllm):
+    vllm.answer("/v1/models", {"data": [{"id": "smol", "root": "/absent", "max_model_len": 8192}]})
+    proxy = await serve(vllm, "--tokenizer", "auto")
+    assert (await proxy.post(CHAT, chat())).total == 31
+    assert proxy.log_text().count("--tokenizer auto found none") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [(("--min-output-tokens", 100, "--excess-max-tokens", "clamp"), 100), (("--agent",), 512)],
+)
+async def test_a_prompt_that_leaves_too_little_for_the_answer_is_too_long(
+    serve, vllm, flags, least
+):
+    proxy, fits = await serve(vllm, *flags), 8192 - CHAT_OVERHEAD - least
+    for limit in {}, {"max_tokens": 32000}:
+        assert (await proxy.verdict(CHAT, chat(words(fits), **limit)))["max_tokens"] == least
+        refused = await proxy.verdict(CHAT, chat(words(fits + 1), **limit))
+        assert (refused["code"], refused["over"]) == ("context_length_exceeded", 1)
+    assert (await proxy.verdict(CHAT, chat(words(fits + 1), max_tokens=9)))["admit"]
+
+
+async def test_an_answer_that_stops_at_the_proxys_limit_is_noted_whatever_it_is_called(
+    serve, start, tmp_path
+):
+    proxy = await serve(start.server(Ollama(64)), "--ledger", ledger := tmp_path / "run.jsonl")
+    for limit in {"max_output_tokens": 5}, {}:
+        reply = await proxy.post("/v1/responses", {"model": "smol", "input": "Hi", **limit})
+    (warning,) = await soon(lambda: proxy.events("output_cut"))
+    assert warning["max_tokens"] == 64 - reply.total
+    await proxy.written()
+    results = [
+        one for one in map(json.loads, ledger.read_text().splitlines()) if one["type"] == "result"
+    ]
+    assert [one["hit_written_limit"] for one in results] == [False, True]
+
+
+async def test_developer_becomes_system_only_where_that_gets_it_read(serve, start, vllm):
+    ollama = start.server(Ollama(8192, knows_three_roles))
+    assert (await (await serve(ollama)).post(CHAT, TOLD)).code == "truncation_refused"
+    proxy = await serve(ollama, "--developer-as-system")
+    reply = await proxy.post(CHAT, TOLD)
+    assert (reply.status, reply.headers["X-Admission-Rewrote"]) == (200, "developer-as-system")
+    assert [one["role"] for one in ollama.received(CHAT)[-1].json["messages"]] == ["system", "user"]
+    codex = await proxy.verdict("/v1/responses", agents.codex(history=False))
+    assert (codex["admit"], codex["unread"]) == (True, ["tools"])
+
+    reads = await (await serve(vllm, "--developer-as-system")).post(CHAT, TOLD)
+    assert ("X-Admission-Rewrote" in reads.headers, vllm.received(CHAT)[-1].json) == (False, TOLD)
+    deaf = start.server(Ollama(8192, lambda messages, tools: messages[-1]["content"]))
+    refused = await (await serve(deaf, "--developer-as-system")).post(CHAT, TOLD)
+    assert refused.message.endswith("--allow-unread developer.")
+
+
+@pytest.fixture
+def agent_env(tmp_path):
+    for name in "codex", "claude", "opencode", "aider":
+        (tmp_path / name).write_text('#!/bin/sh\necho "$@"; env; exit 5')
+        (tmp_path / name).chmod(0o755)
+    return {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+
+
+@pytest.mark.parametrize(
+    ("agent", "told"),
+    [
+        ("codex", "-c model_context_window=32768 -c model_auto_compact_token_limit=22937 go"),
+        ("claude", "CLAUDE_CODE_MAX_CONTEXT_TOKENS=32768"),
+        ("opencode", '{"smol:latest": {"limit": {"context": 32768, "output": 4096}}}'),
+        ("aider", "--model openai/smol:latest"),
+    ],
+)
+def test_each_agent_is_told_its_window_and_its_exit_status_is_the_runs(
+    start, agent_env, agent, told
+):
+    done = run(
+        "run", "--agent", *start.server(Ollama(32768)).flags, "--", agent, "go", env=agent_env
+    )
+    assert (done.returncode, told in done.stdout) == (5, True), done.stdout + done.stderr
+    assert done.stderr.endswith(f"{agent} exited 5. 0 prompts were answered whole, 0 refused.\n")
+
+
+def test_a_window_that_is_too_small_is_named_with_its_cure(start, agent_env):
+    flags, cure = start.server(Ollama(4096)).flags, "OLLAMA_CONTEXT_LENGTH=32768"
+    done = run("run", "--agent", *flags, "--", "opencode", env=agent_env)
+    assert (done.returncode, done.stdout, cure in done.stderr) == (2, "", True)
+    said = run("doctor", *flags).stdout
+    assert ("smol:latest takes 4096 tokens, too few for codex" in said, cure in said) == (
+        True,
+        True,
+    )
+
+
+AS_ON_WINDOWS = """
+import asyncio, signal, sys
+sys.modules.update(dict.fromkeys(["uvloop", "fcntl", "termios", "resource"]))
+del signal.SIGHUP, signal.SIGPIPE, signal.SIGQUIT, signal.pthread_sigmask
+asyncio.SelectorEventLoop.add_signal_handler = asyncio.AbstractEventLoop.add_signal_handler
+from admission.cli import main
+sys.exit(main())
+"""
+
+
+def test_it_serves_and_runs_without_what_windows_lacks(vllm, tmp_path):
+    command = [sys.executable, "-c", AS_ON_WINDOWS]
+    with Proxy(*vllm.flags, "--ledger", tmp_path / "run.jsonl", command=command) as proxy:
+        assert proxy.wait_ready().post(CHAT, chat(stream=True)).status == 200
+        proxy.process.terminate()
+        assert proxy.process.wait() == 0
+    ran = [
+        *command,
+        "run",
+        *vllm.flags,
+        "--",
+        "curl",
+        "-s",
+        "{url}/v1/completions",
+        "-d",
+        '{"prompt": "a"}',
+    ]
+    assert subprocess.run(ran, env=clean_env(), capture_output=True).returncode == 0

@@ -1,0 +1,172 @@
+"""`admission-proxy run`, around a small client that sends the requests in a file."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from admission.testing.simulator import MODEL
+from tests.support.proxy import COMMAND, clean_env, eventually, run
+from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
+from tests.support.servers import tokenizer, words
+
+CLIENT = """
+import json, os, sys, urllib.request
+for path, body in json.load(sys.stdin):
+    try: urllib.request.urlopen(sys.argv[1] + path, json.dumps(body).encode()).read()
+    except urllib.error.HTTPError: pass
+"""
+TEXTS = {
+    name: f"The {name} " + " ".join(f"{name}{number}" for number in range(20))
+    for name in ("ant", "bee", "cat", "dog", "eel")
+}
+
+
+@pytest.fixture
+def prove(vllm, tmp_path):
+    def prove(requests, rows, *flags, behind=vllm):
+        (data := tmp_path / "data.jsonl").write_text(
+            "".join(json.dumps(one) + "\n" for one in rows)
+        )
+        ledger, saved = tmp_path / "run.jsonl", tmp_path / "report.json"
+        ledger.unlink(missing_ok=True)
+        against = ["--against", data] if rows else []
+        done = run(
+            *("run", *behind.flags, *against, *flags, "--ledger", ledger, "--json", saved),
+            *("--", sys.executable, "-c", CLIENT, "{url}"),
+            stdin=json.dumps(requests).encode(),
+        )
+        found = json.loads(saved.read_text())
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (
+            1 - found["ok"],
+            found["verdict"],
+        )
+        assert json.loads(run("report", ledger, "--json").stdout) == found
+        assert "ant7" not in ledger.read_text()
+        failed = {one["id"]: one["outcome"] for one in found["failures"] or ()}
+        return found | {"failed": failed}
+
+    return prove
+
+
+def test_records_are_found_inside_prompts_and_each_failure_is_told_apart(prove):
+    texts = TEXTS | {"fox": f"The fox {words(600)}", "gnu": "Why?", "hen": "How?"}
+    examples = f"Q: {texts['eel']}\nA: yes\n\n"
+    ids = tokenizer(MODEL).encode(f"{examples}Q: {texts['bee']}\nA:")
+    requests = [
+        (CHAT, chat(f"{examples}Q: {texts['ant'].replace(' ', '  ')}\nA:")),
+        (COMPLETIONS, completion([ids])),
+        (COMPLETIONS, completion(f"Q: {texts['cat']}\nA:"[60:])),
+        (COMPLETIONS, completion(f"{examples}Q: {texts['dog'][:70]}\nA:")),
+        (CHAT, chat(texts["fox"])),
+        (CHAT, chat("How?")),
+        (CHAT, chat("A probe of the client's own.")),
+    ]
+    rows = [{"id": name, "q": text} for name, text in texts.items()]
+    found = prove(requests, rows, "--field", "q", "--cap", 500)
+    assert found["failed"] == {
+        "cat": "partial",
+        "dog": "partial",
+        "eel": "unsent",
+        "fox": "refused",
+        "gnu": "too_short",
+    }
+    assert [one["share"] for one in found["failures"][:2]] == [0.52, 0.58]
+    assert (found["unmatched"], "not the instructions or examples" in found["verdict"]) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [("--field", "state"), ()])
+def test_equal_records_need_a_prompt_each(prove, start, vllm, flags):
+    rows, shim = [decision(TEXTS["ant"], 3)] * 2, start.shim(vllm)
+    requests = [(SYSTEM_ONE, row) for row in rows]
+    assert prove(requests, rows, *flags, behind=shim)["ok"]
+    assert prove(requests[:1], rows, *flags, behind=shim)["missing"] == [2]
+
+
+def test_lm_evals_samples_prove_the_examples_and_every_choice(prove):
+    def sample(number, *requests):
+        arguments = {
+            f"gen_args_{at}": dict(zip(("arg_0", "arg_1"), one, strict=True))
+            for at, one in enumerate(requests)
+        }
+        return {"doc_id": number, "doc": {}, "arguments": arguments}
+
+    encode, turns = (
+        tokenizer(MODEL).encode,
+        [{"role": "system", "content": "Hi"}, *chat()["messages"]],
+    )
+    rows = [
+        *[sample(0, (TEXTS["ant"], {"until": []}))] * 2,
+        sample(1, (TEXTS["bee"], " yes"), (TEXTS["bee"], " no")),
+        sample(2, ([json.dumps(turns)], {})),
+        sample(3, (TEXTS["cat"], " yes"), (TEXTS["cat"], " not at all")),
+    ]
+    prompts = [TEXTS["ant"], f"{TEXTS['bee']} yes", f"{TEXTS['bee']} no", f"{TEXTS['cat']} yes"]
+    sent = [*map(encode, prompts), encode(f"{TEXTS['cat']} not at all")[1:]]
+    found = prove([(COMPLETIONS, completion(sent)), (CHAT, chat(messages=turns))], rows)
+    assert (found["records"], found["missing"], found["unmatched"]) == (4, [3], 1)
+
+
+def test_a_run_with_no_prompt_is_not_whole_and_one_with_no_data_says_so(prove):
+    assert not prove([], [])["ok"]
+    found = prove([(CHAT, chat())], [])
+    assert (found["ok"], found["open"], "were not looked for" in found["verdict"]) == (
+        True,
+        False,
+        True,
+    )
+
+
+def test_the_command_has_the_address_and_its_failure_is_the_runs(vllm, tmp_path):
+    script = """curl -s -o /dev/null $OPENAI_BASE_URL/completions -d '{"prompt": "a"}'
+    echo $ANTHROPIC_BASE_URL $OLLAMA_HOST {url}; exit 3 # api_key=SECRET \x1b[2J"""
+    done = run(
+        "run", *vllm.flags, "--html", page := tmp_path / "page.html", "--", "sh", "-c", script
+    )
+    assert (done.returncode, len(set(done.stdout.splitlines()[0].split()))) == (1, 1)
+    assert (
+        "1 of 1 distinct prompts were answered whole. The command failed: sh exited 3"
+        in done.stdout
+    )
+    html = page.read_text()
+    assert ("SECRET" in html, "\x1b" in html, "api_key=..." in html, "sha256:" in html) == (
+        False,
+        False,
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--",), "give the command"),
+        (("--", "no-such-program"), "cannot run"),
+        (("--ledger", __file__, "--", "true"), "needs a new file"),
+        (("--field", "q", "--", "true"), "give it in --against"),
+        (("--field", "q", "--against", "absent.csv", "--", "true"), "cannot read"),
+        (("--html", "absent/page.html", "--", "true"), "cannot write"),
+        (("--upstream", "127.0.0.1:1", "--upstream-timeout", 1, "--", "true"), "not become ready"),
+    ],
+    ids=range(7),
+)
+def test_what_cannot_start_exits_2(vllm, flags, named):
+    done = run("run", *vllm.flags, *flags)
+    assert (done.returncode, named in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_command_and_nothing_is_left_running(vllm, number):
+    script = "trap 'exit 7' INT TERM; (trap '' INT TERM; exec sleep 100) & echo $!; wait"
+    command = [*COMMAND, "run", *vllm.flags, "--", "sh", "-c", script]
+    with subprocess.Popen(
+        command, env=clean_env(), stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        left_behind = psutil.Process(int(process.stdout.readline()))
+        os.kill(process.pid, number)
+        assert (b"sh exited 7" in process.stdout.read(), process.wait()) == (True, 1)
+    eventually(lambda: not left_behind.is_running() or left_behind.status() == "zombie")

@@ -1,0 +1,187 @@
+"""Thinking, vision and rerank models on real Ollama and llama.cpp (`make test-gguf`)."""
+
+import re
+
+import pytest
+
+from tests.real.test_images import asking, png
+from tests.support import gguf, tinymodels
+from tests.support.gguf import CONTEXT
+from tests.support.requests import CHAT, COMPLETIONS, chat, completion
+from tests.support.servers import words
+from tests.support.sweep import ALLOW_ALL, MAKERS, Maker, billed, spelled
+from tests.support.unread import GO, said
+
+NATIVE, RESPONSES, MESSAGES = "/api/chat", "/v1/responses", "/v1/messages"
+ONE_TOKEN = {"stream": False, "options": {"num_predict": 1}}
+# The words "Well" and "you" stand for its thinking tags.
+THINKER = (
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ if .Thinking }}Well{{ .Thinking }}you"
+    "{{ end }}{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\nWell"
+)
+NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 900}
+
+
+@pytest.fixture(scope="module", params=gguf.OLLAMAS)
+def ollama(request):
+    thinks = gguf.tiny(tinymodels.write_llama, (("Well", "Ġso"), ("Ġso", "you")))
+    with gguf.ollama(request.param) as server:
+        gguf.create(server, "thinker", thinks, template=THINKER)
+        gguf.create(server, "agent", template=GO["agent"])
+        gguf.create(server, "unguarded", template="{{ .Tools }}" + GO["agent"])
+        sees = gguf.tiny(), gguf.tiny(tinymodels.write_projector)
+        gguf.create(server, "seer", *sees, template=GO["agent"])
+        gguf.create(server, "roomy-seer", *sees, template=GO["agent"], num_ctx=4096)
+        gguf.create(server, "broken", gguf.tiny(tinymodels.write_broken))
+        yield server
+
+
+@pytest.fixture(scope="module")
+def proxy(shared, ollama):
+    return shared.proxy(ollama, *ALLOW_ALL)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (NATIVE, {"stream": False, "format": NUMBERS}),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": NUMBERS}}}),
+        (
+            RESPONSES,
+            {"input": words(300), "text": {"format": {"type": "json_schema", "schema": NUMBERS}}},
+        ),
+    ],
+    ids=range(3),
+)
+def test_a_thinking_model_with_a_format_does_not_slide(proxy, path, fields):
+    reply = proxy.post(path, chat(words(300), model="thinker", **fields))
+    read = int(
+        re.findall(rb'"(?:prompt_eval_count|prompt_tokens|input_tokens)":(\d+)', reply.body)[0]
+    )
+    limit = int(reply.headers["X-Admission-Max-Tokens"])
+    assert reply.total < read < read + limit <= CONTEXT
+    assert proxy.metric("admission_count_mismatches_total") == 0
+
+
+@pytest.mark.parametrize("model", ["agent", "unguarded", "thinker"])
+@pytest.mark.parametrize("path", MAKERS)
+def test_a_request_fares_the_same_through_the_proxy(ollama, proxy, path, model):
+    wishes = {
+        CHAT: [{"reasoning_effort": one} for one in ("none", "low", "minimal", "xhigh")],
+        RESPONSES: [{"reasoning": {"effort": one}} for one in ("none", "low", "xhigh")],
+        MESSAGES: [{"thinking": {"type": "enabled"}}, {"output_config": {"effort": "high"}}],
+    }.get(path, [{"think": True}, {"think": False}])
+    wishes.append({})
+    for seed in range(10):
+        request = MAKERS[path](Maker(f"{model} {seed}")) | wishes[seed % len(wishes)]
+        body = spelled(request | {"model": model})
+        direct, reply = ollama.post(path, body), proxy.post(path, body)
+        assert reply.status == direct.status, (reply.body, body)
+        assert reply.status != 200 or reply.total == billed(ollama, path, body), body
+
+
+@pytest.mark.parametrize("path", [NATIVE, "/api/generate", CHAT, COMPLETIONS, RESPONSES, MESSAGES])
+def test_a_refusal_has_the_true_size_and_the_least_context_that_fits(ollama, proxy, path):
+    text = words(700)
+    body = chat(text, prompt=text, input=text, model="agent", max_tokens=1, max_output_tokens=1)
+    refused = proxy.post(path, body | ONE_TOKEN)
+    roomy = {"stream": False, "options": {"num_predict": 1, "num_ctx": refused.total + 1}}
+    assert refused.total == billed(ollama, NATIVE, body | roomy)
+    assert (refused.headers["X-Admission-Exact"], b"at least" in refused.body) == (None, False)
+    is_native = path.startswith("/api/")
+    cure = b'num_ctx\\": %d' if is_native else b"OLLAMA_CONTEXT_LENGTH=%d"
+    assert cure % (refused.total + 1) in refused.body
+    assert not is_native or proxy.post(path, body | roomy).status == 200
+
+
+def test_a_prompt_beyond_the_trained_length_is_said_to_be(proxy):
+    assert b"was trained for 65536" in proxy.post(NATIVE, chat(words(66000), model="agent")).body
+
+
+def test_a_model_that_does_not_load_is_reported_with_the_reason(ollama, proxy):
+    reason = ollama.post(NATIVE, chat(model="broken")).json["error"]
+    assert reason[:30] in proxy.post(NATIVE, chat(model="broken")).json["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/api/embed", {}),
+        ("/api/embed", {"dimensions": 8}),
+        ("/v1/embeddings", {}),
+        ("/v1/embeddings", {"encoding_format": "base64"}),
+    ],
+    ids=range(4),
+)
+def test_an_embedding_made_of_the_preflights_is_the_servers_own(ollama, proxy, path, fields):
+    def timeless(reply):
+        return {key: value for key, value in reply.json.items() if "duration" not in key}
+
+    body = {"model": "smol", "input": ["One.", "Two, and three."], **fields}
+    assert timeless(proxy.post(path, body)) == timeless(ollama.post(path, body))
+
+
+def test_a_vision_model_has_a_context_of_at_least_2048(ollama, proxy):
+    body = chat(words(700), model="seer", stream=False, options={"num_predict": 1, "num_ctx": 512})
+    assert proxy.post(NATIVE, body).status == 200
+    # Old messages are still dropped at the length that was asked for.
+    body["messages"] = [said(role, words(300)) for role in ("user", "assistant", "user")]
+    assert billed(ollama, NATIVE, body) < 512
+    assert proxy.post(NATIVE, body).code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("path", [NATIVE, CHAT, RESPONSES, MESSAGES])
+def test_images_on_ollama_are_counted(ollama, proxy, path):
+    native = chat(messages=[said("user", "What?", images=[png()])], **ONE_TOKEN)
+    body = (native if path == NATIVE else asking(path, png())) | {"model": "roomy-seer"}
+    reply = proxy.post(path, body)
+    assert (reply.total, reply.headers["X-Admission-Unread"]) == (billed(ollama, path, body), None)
+
+
+def test_messages_that_a_guess_at_images_would_drop_are_refused(ollama, proxy):
+    turns = [said(role, words(9), images=[png()]) for role in ("user", "assistant", "user")]
+    body = chat(messages=turns, model="seer", **ONE_TOKEN)
+    refused = proxy.post(NATIVE, body)
+    assert (refused.code, billed(ollama, NATIVE, body) < refused.total) == (
+        "context_length_exceeded",
+        True,
+    )
+    body["options"] = {
+        "num_predict": 1,
+        "num_ctx": int(re.search(rb'ctx\\": (\d+)', refused.body)[1]),
+    }
+    assert proxy.post(NATIVE, body).json["prompt_eval_count"] == refused.total
+
+
+def test_images_on_llama_cpp_are_counted(start):
+    flags = "--mmproj", gguf.tiny(tinymodels.write_projector), "--chat-template", "chatml"
+    with gguf.llama_cpp(9222, *flags, model=gguf.tiny()) as server:
+        proxy = start.proxy(server)
+        for path in CHAT, RESPONSES, MESSAGES:
+            reply = proxy.post(path, body := asking(path, png(), png()))
+            assert (reply.status, reply.total) == (200, billed(server, path, body)), reply.body
+        refused = proxy.post(CHAT, asking(CHAT, *(png() for _ in range(60))))
+        assert f"--ctx-size {2 * (refused.total + 1)} --parallel 2" in refused.message
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v1/reranking"])
+def test_rerank_on_llama_cpp_is_counted_against_the_batch(start, path):
+    flags = "--rerank", "--ubatch-size", 128, "--batch-size", 128
+    with gguf.llama_cpp(9222, *flags, model=gguf.tiny(tinymodels.write_reranker)) as server:
+        proxy, body = start.proxy(server), {"query": "Why?", "documents": ["So.", words(100)]}
+        assert proxy.post(path, body).total == billed(server, path, body)
+        refused = proxy.post(path, body := body | {"documents": ["So.", words(200)]})
+        assert server.post(path, body).status == 500
+        assert ("`documents[1]`" in refused.message, "--ubatch-size" in refused.message) == (
+            True,
+            True,
+        )
+
+
+def test_an_embedding_over_llama_cpps_batch_is_refused(start):
+    flags = "--embeddings", "--pooling", "mean", "--ubatch-size", 128, "--batch-size", 128
+    with gguf.llama_cpp(9222, *flags, model=gguf.tiny()) as server:
+        proxy = start.proxy(server)
+        replies = [proxy.post("/v1/embeddings", completion(input=words(n))) for n in (128, 129)]
+    assert [reply.status for reply in replies] == [200, 422]
+    assert "--ubatch-size 129" in replies[1].message
