@@ -1,4 +1,4 @@
-"""The manual, held to the code. A `console` block is run, and an `sh` block's flags are parsed."""
+"""The manual, tested against the code. Its commands are run, in front of stand-ins."""
 
 import json
 import re
@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from admission.commands.arguments import parse_arguments, settings_from
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings
-from admission.config.spyre import read_hardware
 from admission.core.errors import Code, Refusal
-from admission.ledger.format import RequestLine, ResultLine, RunLine
-from tests.support.proxy import COMMAND, ROOT, clean_env
+from admission.ledger.format import CommandLine, EndLine, RequestLine, ResultLine, RunLine
+from admission.testing.simulator import MODEL
+from tests.standins import MAKERS
+from tests.support.proxy import COMMAND, ROOT, clean_env, run
 from tests.support.requests import CHAT, SYSTEM_ONE, chat, decision
 from tests.support.servers import words
 
@@ -53,12 +53,34 @@ def test_each_example_config_loads(tmp_path, name):
         assert load_settings({}, tmp_path / "proxy.toml") != load_settings({})
 
 
-def test_each_command_line_is_a_valid_one():
-    lines = "".join(one for path in PAGES for one in blocks(path.stem, "sh")).replace("\\\n", " ")
-    commands = re.findall(r"(?m)^admission-proxy (.*?) ?&?$", lines)
-    assert len(commands) > 12
-    for command in commands:
-        read_hardware(settings_from(parse_arguments(shlex.split(command))[1]), {})
+_LINES = "".join(one for path in PAGES for one in blocks(path.stem, "sh")).replace("\\\n", " ")
+COMMANDS = re.findall(r"(?m)^admission-proxy (.*)$", _LINES)
+_BY_PORT = {"8000": "vllm-tokenizer", "11434": "ollama", "8080": "llama.cpp-9222"}
+_BY_PORT |= {"30000": "sglang", "8741": "shim"}
+
+
+@pytest.mark.parametrize("command", [one for one in COMMANDS if not one.startswith("run ")])
+async def test_each_command_that_serves_becomes_ready(serve, start, command):
+    address, port = re.search(r"http://127.0.0.1:(\d+)", command).group(0, 1)
+    server = start.server(MAKERS["kserve" if "/mnt/models" in command else _BY_PORT[port]](32768))
+    flags = shlex.split(command.replace(address, server.url).replace("/mnt/models", MODEL))
+    proxy = await serve(None, *flags, *(server.needs if "--shim" in flags else ()))
+    assert (await proxy.limits())["ready"]
+
+
+@pytest.mark.parametrize("command", [one for one in COMMANDS if "--agent" in one])
+def test_the_command_for_an_agent_starts_it(start, tmp_path, command):
+    """tests/real runs the real agents, and the commands for a benchmark."""
+    (tmp_path / "codex").symlink_to("/bin/true")
+    ollama = start.server(MAKERS["ollama"](32768))
+    flags = shlex.split(command.replace("http://127.0.0.1:11434", ollama.url))
+    assert run(*flags, env={"PATH": str(tmp_path)}).returncode == 0
+
+
+def test_no_cell_of_a_table_is_a_sentence_and_the_manual_stays_short():
+    text = "".join(path.read_text(encoding="utf-8") for path in PAGES)
+    assert not re.findall(r"\| (?:This is|It is|These are) .*", text)
+    assert len(text.split()) <= 13_600
 
 
 @pytest.mark.parametrize("name", pages_with("console"))
@@ -90,7 +112,11 @@ async def test_every_metric_is_listed(proxy):
 
 
 def test_every_key_of_the_ledger_is_described():
-    keys = {key for kind in (RunLine, RequestLine, ResultLine) for key in kind.__annotations__}
+    keys = {
+        key
+        for kind in (RunLine, RequestLine, ResultLine, EndLine, CommandLine)
+        for key in kind.__annotations__
+    }
     assert keys <= set(re.findall(r"`(\w+)`", page("ledger")))
 
 

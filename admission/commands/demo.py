@@ -63,18 +63,18 @@ async def _show(console: Console, session: aiohttp.ClientSession, shim: str, pro
     log[2000] = "Parcel 2000 arrived two days late."
     long = {"state": "\n".join(log), "questions": _QUESTIONS}
 
-    _, cut = await post("1. A long record, straight to the shim", f"{shim}/v1/systemone", long)
+    _, cut = await post("1. A long text, straight to the shim", f"{shim}/v1/systemone", long)
     read = cut["usage"]["input_tokens"]
     console.print(
         f"   It answers, having read {read} tokens. Nothing says that the middle is gone."
     )
 
     refused, refusal = await post(
-        "2. The same record, through the proxy", f"{proxy}/v1/systemone", long
+        "2. The same text, through the proxy", f"{proxy}/v1/systemone", long
     )
     console.print(f"   {refusal.get('error')}")
 
-    answered, answer = await post("3. A record that fits", f"{proxy}/v1/systemone", _DECISION)
+    answered, answer = await post("3. A text that fits", f"{proxy}/v1/systemone", _DECISION)
     console.print(f"   answers: {json.dumps(answer.get('answers'))}")
     console.print(f"   _admission: {json.dumps(answer.get('_admission'))}")
 

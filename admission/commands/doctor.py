@@ -115,7 +115,7 @@ def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
         text = f"--max-model-len {given} is above the server's {reported}; leave it out"
         yield Finding("FAIL", "length", text)
     if limits.block_size and limits.block_size >= limits.model_len:
-        text = f"no block leaves room for output in {limits.model_len} tokens; check --block-size"
+        text = f"no block leaves any output in {limits.model_len} tokens; check --block-size"
         yield Finding("FAIL", "shapes", text)
     if not limits.shapes:
         return
@@ -156,7 +156,7 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Findin
             failures.append(said)
             continue
         billed = bill_in(answer.body, api)
-        text = f"{path} billed {billed} tokens for a request counted at {count.total}"
+        text = f"{path} reported {billed} tokens for a request counted at {count.total}"
         if not isinstance(audit(count, billed), Short | Over):
             return Finding("ok", "request", text)
         # The operator may have said that this server bills in a way of its own.

@@ -155,7 +155,7 @@ def count_failed(why: str) -> Refusal:
 def count_mismatch(counted: int, billed: int) -> Refusal:
     return Refusal(
         Code.COUNT_MISMATCH,
-        f"the server billed {billed} tokens for a request counted at {counted}, "
+        f"the server reported {billed} tokens for a request counted at {counted}, "
         "so it may not have read all of it; its answer is withheld (--on-count-mismatch)",
     )
 

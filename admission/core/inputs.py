@@ -31,7 +31,7 @@ def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
             hardware.append(Ceiling(size, size, "the longest pooling shape"))
     elif limits.block_size:
         size = (length - 1) // limits.block_size * limits.block_size
-        hardware.append(Ceiling(size, size, "the last whole block that leaves room for output"))
+        hardware.append(Ceiling(size, size, "the last whole block that leaves tokens for output"))
     else:
         hardware.append(Ceiling(length - 1, length, "the model length less one token of output"))
     if limits.shapes:
@@ -81,7 +81,7 @@ def check_total(count: Count, limits: Limits, param: str) -> None:
     if count.total > limits.total_cap:
         verb = "have" if count.exact else "are put at"
         detail = (
-            f"the record and all its questions {verb} {count.total} tokens "
+            f"the state and all its questions {verb} {count.total} tokens "
             f"where {limits.total_cap} fit (the total cap, which --total-cap sets)"
         )
         raise overflow(limits.total_cap, count.total - limits.total_cap, detail, param)

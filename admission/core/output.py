@@ -59,7 +59,7 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
         raise Refusal(
             Code.MIN_TOKENS_TOO_LARGE,
             f"`{ask.floor_param}` needs {ask.floor} tokens of output, "
-            f"but a prompt of {count.longest} tokens leaves room for {available}.",
+            f"but a prompt of {count.longest} tokens leaves {available}.",
             param=ask.floor_param,
             limit=available,
         )
@@ -90,7 +90,7 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
         "Lower it, or start the proxy with --excess-max-tokens clamp."
     )
     if ask.tokens <= _safe_room(1, count.margin, limits):
-        detail = f"it leaves room for {available} of the {ask.tokens} tokens asked for"
+        detail = f"it leaves {available} of the {ask.tokens} tokens asked for"
         message += " " + overflow_message(limits.model_len, detail)
     raise Refusal(Code.MAX_TOKENS_TOO_LARGE, message, param=ask.param, limit=available)
 

@@ -55,7 +55,7 @@ class Auditor:
         verdict, count, counter = exchange.verdict, exchange.count, route.server.counter
         assert verdict
         if counter and count.margin and isinstance(exchange.audit, Over):
-            why = f"it counted {count.total} tokens where the server billed {exchange.billed}"
+            why = f"it counted {count.total} tokens where the server reported {exchange.billed}"
             counter.give_up_local(why)
             self._gate.watch.doubt()
         elif counter and count.basis is Basis.LOCAL:

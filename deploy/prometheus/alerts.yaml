@@ -5,7 +5,7 @@ groups:
         expr: increase(admission_count_mismatches_total[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} was billed otherwise than it counted; run admission-proxy doctor."
+          summary: "{{ $labels.instance }} saw reported usage differ from its count; run admission-proxy doctor."
 
       - alert: AdmissionNotReady
         # The second half finds a proxy that has died, whatever its job is called.

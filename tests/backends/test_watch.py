@@ -73,7 +73,7 @@ async def test_a_generic_servers_bill_is_tested_before_the_tokenizer_is_trusted(
     vllm.answer("/tokenize", {"detail": "Not Found"}, 404)
     vllm.answer(COMPLETIONS, {"usage": {"prompt_tokens": 500}})
     proxy = await serve(vllm, "--tokenizer", MODEL, ready=False)
-    assert "billed 500" in await proxy.wait_not_ready("--tokenizer does not match")
+    assert "reported 500" in await proxy.wait_not_ready("--tokenizer does not match")
     assert (await proxy.post(CHAT, chat())).outcome == (503, "not_ready")
 
 

@@ -85,4 +85,4 @@ def test_a_key_that_is_wanted_and_a_bill_that_differs(vllm):
     vllm.answer(CHAT, {"error": "Unauthorized"}, 401)
     assert "--upstream-api-key" in faults("--upstream", vllm.url)
     vllm.answer(CHAT, {"usage": {"prompt_tokens": 5}})
-    assert "billed 5 tokens for a request counted at 31" in faults("--upstream", vllm.url)
+    assert "reported 5 tokens for a request counted at 31" in faults("--upstream", vllm.url)

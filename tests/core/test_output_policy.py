@@ -132,4 +132,4 @@ def test_min_tokens_above_the_room_is_refused_even_when_clamping():
     error = refusal(limits, [10], 50, floor=21)
     assert error.code == "min_tokens_too_large"
     assert "`min_tokens`" in error.message
-    assert "room for 20" in error.message
+    assert "leaves 20" in error.message

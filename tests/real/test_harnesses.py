@@ -7,12 +7,15 @@ The server must serve SmolLM2-135M-Instruct as "smol".
 """
 
 import json
+import os
+import shlex
 import sys
 
 import pytest
 
 from admission.testing.simulator import MODEL
 from tests.support.proxy import ROOT, Endpoint, run
+from tests.test_docs import COMMANDS
 
 BIN = ROOT / ".venv-harnesses/bin"
 # Only the second and the fourth are long.
@@ -86,17 +89,7 @@ def failing(tmp_path, *arguments):
 @pytest.mark.parametrize("as_ids", [True, False], ids=["ids", "text"])
 @pytest.mark.parametrize("kind", ["generation", "choice", "chat"])
 def test_lm_eval(vllm, tmp_path, kind, as_ids, examples):
-    files = {"data_files": {"test": "data.jsonl", "train": "examples.jsonl"}}
-    task = {
-        "task": "parcels",
-        "dataset_path": "json",
-        "dataset_kwargs": files,
-        "test_split": "test",
-    }
-    task |= {"fewshot_split": "train", "doc_to_text": "Q: {{ q }}\nA:"}
-    (tmp_path / "parcels.yaml").write_text(
-        json.dumps(task | _KINDS.get(kind, _KINDS["generation"]))
-    )
+    _write_task(tmp_path, kind)
     is_chat = kind == "chat" and not as_ids
     model, route = ("local-chat-completions", "chat/") if is_chat else ("local-completions", "")
 
@@ -135,3 +128,29 @@ def test_records_inside_prompts(start, vllm, tmp_path, client):
         (tmp_path / "client.py").write_text(source.replace("KEPT", str(kept)))
         against = "--against", "data.jsonl", "--field", "q"
         assert failing(tmp_path, *flags, *against, "--", *command) == expected
+
+
+@pytest.mark.parametrize("command", [one for one in COMMANDS if "--against" in one])
+def test_the_manuals_commands(vllm, tmp_path, command):
+    _write_task(tmp_path, "choice")
+    source = INSPECT_TASK if "inspect" in command else SCRIPT
+    (tmp_path / "client.py").write_text(source.replace("KEPT", "1000"))
+    flags = shlex.split(command.replace("http://127.0.0.1:8000", vllm.url))
+    done = run(*flags, env={"PATH": f"{BIN}:{os.environ['PATH']}", "HF_DATASETS_OFFLINE": "1"})
+    assert (done.returncode, "4 of the data set's 4 records" in done.stdout) == (0, True), (
+        done.stderr
+    )
+
+
+def _write_task(tmp_path, kind):
+    files = {"data_files": {"test": "data.jsonl", "train": "examples.jsonl"}}
+    task = {
+        "task": "parcels",
+        "dataset_path": "json",
+        "dataset_kwargs": files,
+        "test_split": "test",
+    }
+    task |= {"fewshot_split": "train", "doc_to_text": "Q: {{ q }}\nA:"}
+    (tmp_path / "parcels.yaml").write_text(
+        json.dumps(task | _KINDS.get(kind, _KINDS["generation"]))
+    )

@@ -91,7 +91,7 @@ def test_the_inference_service_uses_only_fields_that_kserve_has():
 
 def test_doctor(kserve):
     done = run("doctor", "--upstream", kserve.url, *NEEDED)
-    assert (done.returncode, f"{CHAT} billed 31" in done.stdout) == (0, True)
+    assert (done.returncode, f"{CHAT} reported 31" in done.stdout) == (0, True)
 
 
 def test_readiness_follows_the_model_and_not_only_the_server(kserve, proxy):

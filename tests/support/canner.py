@@ -56,12 +56,9 @@ class Canner(StandIn):
         names = (tool.get("function", tool).get("name") for tool in body.get("tools") or ())
         shell = next((name for name in names if name in _SHELLS), None)
         last = json.dumps(turns[-1])
-        if (
-            "notes.txt" not in last[:200]
-            and "were being read" not in last
-            and _ASKS_FOR_A_SUMMARY.search(last)
-            and self.sizes[1:]
-        ):
+        is_asked = "were being read" not in last and _ASKS_FOR_A_SUMMARY.search(last)
+        # opencode asks for a title at the start, and later for a summary, both with no tools.
+        if self.sizes[2:] and (is_asked or not shell):
             self.summaries += 1
             return "<summary>The notes were being read.</summary>", None, None
         if not (shell and self.reads_left):

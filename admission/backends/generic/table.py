@@ -98,7 +98,7 @@ async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:
         billed = await bill_for(look, list(await look.model_lengths()), "/v1/completions", request)
         found, strict = audit(count, billed), look.site.settings.on_count_mismatch == "withhold"
         if isinstance(found, Over) or (isinstance(found, Short) and strict):
-            why = f"it counted {count.total} tokens in a test where the server billed {billed}"
+            why = f"it counted {count.total} tokens in a test where the server reported {billed}"
             counter.give_up_local(why)
     return counter
 

@@ -125,7 +125,7 @@ async def probe_billing(
     billed = bill_in(answer.body, SYSTEM_ONE)
     if must_match and billed not in (None, count.total):
         raise not_ready(
-            f"the shim billed {billed} tokens for a test decision counted at {count.total}; "
+            f"the shim reported {billed} tokens for a test decision counted at {count.total}; "
             "point --shim and --shim-config at the files it runs with, or, for a release that "
-            "bills in another way, pass --on-count-mismatch warn"
+            "reports in another way, pass --on-count-mismatch warn"
         )

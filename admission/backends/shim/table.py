@@ -168,7 +168,7 @@ async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
 
 def _findings(site: Site, shim: Shim) -> Iterator[Finding]:
     strict, health = site.settings.on_count_mismatch == "withhold", shim.health
-    how = "billed a test decision as counted" if strict else "answered a test decision"
+    how = "reported a test decision as counted" if strict else "answered a test decision"
     yield Finding("ok", "shim", f"{site.settings.upstream} {how}")
     configured, running = shim.file.contract.max_state_tokens, health.max_state_tokens
     # The latest shim's state_cap says that a variable, not a config, moved it.

@@ -43,7 +43,7 @@ async def check_not_cut(decision: Decision, count: Count, shim: Shim, encode: En
     (ids,) = await encode([decision.record])
     record = len(ids)
     if most_record is not None and record > most_record:
-        detail = f"its record has {record} tokens, and the shim would cut all over {most_record}"
+        detail = f"its state has {record} tokens, and the shim would cut all over {most_record}"
         raise overflow(most_record, record - most_record, detail, "input")
     if most_context is not None and near_context:
         questions, _ = await count_fan(shim.prompts(Decision("", decision.questions)), encode)

@@ -156,7 +156,7 @@ class Retrieval:
             totals = [await self._total(formula, one, caller) for one in scorings]
             if all(totals) and totals == bills:
                 return formula
-        why = f"No known way of joining a query and a document gives this model's bills, {bills}. "
+        why = f"No known way of joining a query and a document gives the usage reported, {bills}. "
         return _Missing(why)
 
     async def _total(self, formula: Formula, asked: Scoring, caller: Caller) -> int | None:

@@ -129,7 +129,7 @@ async def test_the_shims_limit_is_named_when_it_is_the_one_that_trips(proxy):
     for size in 301, 9000:
         assert (await proxy.post(SYSTEM_ONE, decision(words(size)))).json["cap"] == 300
     error = (await proxy.post(SYSTEM_ONE, decision(words(301)))).json["error"]
-    assert "(its record has 301 tokens" in error
+    assert "(its state has 301 tokens" in error
 
 
 async def test_the_record_is_tokenized_once_however_many_questions(serve, start, vllm):

@@ -164,7 +164,7 @@ async def test_an_answer_billed_otherwise_is_withheld_with_both_numbers(serve, s
     reply = await proxy.post(SYSTEM_ONE, decision())
     assert reply.outcome == (502, "count_mismatch")
     assert (
-        f"billed {reply.total + 5} tokens for a request counted at {reply.total}" in reply.message
+        f"reported {reply.total + 5} tokens for a request counted at {reply.total}" in reply.message
     )
     assert await proxy.metric("admission_count_mismatches_total", route=SYSTEM_ONE) == 1
 
