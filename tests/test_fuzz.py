@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from admission.core.errors import BadSetting, Refusal
@@ -61,6 +61,7 @@ def saved(name, raw):
 
 @EXAMPLES
 @given(mangled(damaged(BODIES)) | damaged(BODIES))
+@example(b'{"images": ["a", "b"]}')
 def test_bodies(raw):
     with contextlib.suppress(Refusal):
         body = parse_object(raw)

@@ -34,6 +34,8 @@ class Said(NamedTuple):
 def fingerprints(body: JsonObject, fields: Iterable[str], version: int = 2) -> list[str]:
     """One for each prompt. `fields` are those that the model reads."""
     content = _content(body, fields, version)
+    if version > 1 and "state" in content:
+        content["state"] = json.dumps(content["state"])  # the model reads its keys in their order
     if "questions" in content:
         asked = content.pop("questions")
         parts = _each(asked)
@@ -56,7 +58,7 @@ def fingerprints(body: JsonObject, fields: Iterable[str], version: int = 2) -> l
 
 def what_is_said(body: JsonObject, fields: Iterable[str]) -> list[Said]:
     """One for each fingerprint."""
-    content = _content(body, fields, 1)
+    content = _content(body, fields, 2)
     if "questions" in content:
         asked = content.pop("questions")
         parts = list(asked.values())[:_MOST] if isinstance(asked, dict) else _each(asked)
@@ -106,7 +108,7 @@ def _content(body: JsonObject, fields: Iterable[str], version: int) -> JsonObjec
     if isinstance(arguments := body.get("chat_template_kwargs"), dict):
         texts = {k: v for k, v in arguments.items() if isinstance(v, list | dict) or " " in str(v)}
         content |= {"chat_template_kwargs": texts} if texts else {}
-    return content | ({"state": json.dumps(content["state"])} if "state" in content else {})
+    return content
 
 
 def _ordered(question: Any) -> list[Any]:

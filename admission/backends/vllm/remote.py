@@ -205,7 +205,8 @@ def _with_short_ids(holder: Any) -> Any:
     ids = {k: v[-9:] for k in ("id", "tool_call_id") if isinstance(v := holder.get(k), str)}
     calls = holder.get("tool_calls")
     shortened = {"tool_calls": list(map(_with_short_ids, calls))} if isinstance(calls, list) else {}
-    return holder | ids | shortened
+    # Beside a null content, /tokenize parses the calls into a form that Mistral rejects.
+    return {key: one for key, one in holder.items() if one is not None} | ids | shortened
 
 
 def _split(text: str, most: int) -> Iterator[str]:
