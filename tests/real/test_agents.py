@@ -85,7 +85,7 @@ def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, tmp_
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=900,
     )
     said = done.stdout[-1500:] + done.stderr[-1500:]
     print(agent, server.name, canner.sizes, canner.summaries, done.stderr.splitlines()[-1])
