@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from admission.commands.blindspots import why_no_tools
 from admission.commands.child import Child
 from admission.core.errors import BadSetting
 from admission.core.server import Server
 from admission.gate import Gate
-
-# Enough for any of them.
-ROOMY_WINDOW = 32768
 
 
 class Seat(NamedTuple):
@@ -36,6 +34,7 @@ class Agent:
     # Its own instructions and tools, with room for a turn and an answer.
     least_window: int
     set_up: Callable[[Seat], SetUp]
+    sends_tools: bool = True
 
 
 def _codex(seat: Seat) -> SetUp:
@@ -81,7 +80,7 @@ AGENTS = {
     # It keeps 13,000 tokens free, and gives up if it must compact at every turn.
     "claude": Agent(32_000, _claude),
     "opencode": Agent(12_000, _opencode),
-    "aider": Agent(4_000, _aider),
+    "aider": Agent(4_000, _aider, sends_tools=False),
 }
 
 
@@ -95,8 +94,10 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
     if scope.limit < agent.least_window:
         raise BadSetting(
             f"{name} needs {agent.least_window} tokens of context, and {model} has {scope.limit}. "
-            + scope.cure(ROOMY_WINDOW)
+            + scope.cure(agent.least_window)
         )
+    if agent.sends_tools and (why := await why_no_tools(gate, {"model": model})):
+        raise BadSetting(f"{name} needs tools, and {why}")
     arguments, variables = agent.set_up(Seat(url, model, scope.limit))
     return Child([program, *arguments, *own], child.env | variables)
 

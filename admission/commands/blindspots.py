@@ -4,7 +4,7 @@ from admission.core.errors import Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Finding, Server
-from admission.core.verdict import Refuse
+from admission.core.verdict import Refuse, Verdict
 from admission.gate import Gate, Request
 from admission.tokenizer.probes import PROBE_TOOLS
 from admission.wire.apis import CHAT
@@ -39,10 +39,9 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Fin
     if not server.shows_prompts:
         text = f"{server.title} offers no way to find out what text its template leaves out"
         return [Finding("note", "template", text)]
-    route, unread, rendered = gate.route("POST", CHAT.name), [], False
+    unread, rendered = [], False
     for name, sample in (_SAMPLES | {"tool results": _RESULTS}).items():
-        with (caller := Caller()).lifetime:
-            verdict = await gate.judge(route, Request(encode(model | sample), caller=caller))
+        verdict = await _judge(gate, model | sample)
         is_lost = isinstance(verdict, Refuse) and verdict.refusal.code is Code.TRUNCATION_REFUSED
         unread += [name] if is_lost or (verdict.unread and sample is not _RESULTS) else []
         rendered |= bool(verdict.count)
@@ -51,3 +50,17 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Fin
             Finding("ok", "template", "it leaves out none of the usual kinds of text")
         ] * rendered
     return [Finding("note", "template", f"the model never sees: {', '.join(unread)}")]
+
+
+async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
+    """The server's reason, if it rejects a chat that has tools."""
+    verdict = await _judge(gate, model | _SAMPLES["tools"])
+    if isinstance(verdict, Refuse) and verdict.refusal.code is Code.INVALID_REQUEST:
+        cure = "Choose a model whose chat template takes them."
+        return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {cure}"
+    return None
+
+
+async def _judge(gate: Gate, chat: JsonObject) -> Verdict:
+    with (caller := Caller()).lifetime:
+        return await gate.judge(gate.route("POST", CHAT.name), Request(encode(chat), caller=caller))

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from admission.backends.kinds import known_api
-from admission.commands.agents import AGENTS, ROOMY_WINDOW
-from admission.commands.blindspots import blind_spots
+from admission.commands.agents import AGENTS
+from admission.commands.blindspots import blind_spots, why_no_tools
 from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
@@ -63,21 +63,26 @@ async def _examine(gate: Gate, model: str | None) -> list[Finding]:
 
 async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Finding]:
     """Only the model that is tested is loaded."""
-    lengths, cure = dict(server.models), ""
+    lengths, scope = dict(server.models), None
     with suppress(BadSetting):  # it may only embed
         scope = await gate.scope_of(tested or "")
-        lengths[tested or "the model"], cure = scope.limit, scope.cure(ROOMY_WINDOW)
+        lengths.pop(f"{tested}:latest", None)  # Ollama's full name for it
+        lengths[tested or "the model"] = scope.limit
     findings = []
     for model, length in lengths.items():
         with suppress(Refusal):
             length = length or (await server.length_of(model) if server.length_of else None)
         if length := length or server.model_len:
-            small = [name for name, agent in AGENTS.items() if length < agent.least_window]
-            advice = (
-                f", too few for {', '.join(small)}. {cure * (model == tested)}" if small else ""
-            )
-            text = f"{model} takes {length} tokens{advice}".rstrip()
-            findings.append(Finding("note" if small else "ok", "context", text))
+            needs = {name: a.least_window for name, a in AGENTS.items() if length < a.least_window}
+            text = f"{model} takes {length} tokens"
+            if needs:
+                text += f", too few for {', '.join(f'{k} ({n})' for k, n in needs.items())}."
+                text += " That matters only to those coding agents."
+            if needs and scope and model == tested:
+                text += f" {scope.cure(min(needs.values()))}"
+            findings.append(Finding("note" if needs else "ok", "context", text.rstrip()))
+    if scope and (why := await why_no_tools(gate, {"model": tested} if tested else {})):
+        findings.append(Finding("note", "tools", why))
     return findings
 
 

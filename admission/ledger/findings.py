@@ -104,7 +104,8 @@ class Findings:
         said = f"{whole:,} of {prompts:,} distinct prompts were answered whole"
         if against := self.against:
             arrived = against.records - len(against.failures)
-            said += f", and {arrived:,} of the data set's {against.records:,} records"
+            joined = "but only" if against.failures and whole == prompts else "and"
+            said += f", {joined} {arrived:,} of the data set's {against.records:,} records"
         said = said if prompts else "the ledger holds no request"
         first = f"This run was {'whole' if self.is_whole else 'not whole'}: {said}."
         return " ".join([first, *self._caveats()])
@@ -134,6 +135,8 @@ class Findings:
             return
         if against.unmatched:
             yield f"Prompts that match no record: {against.unmatched:,}."
+            if any(failure.outcome == "absent" for failure in against.failures):
+                yield "They may be the missing records, cut to a limit of the client's own."
         yield from (
             f"Run {name} sent other prompts in place of some records." for name in against.cut_runs
         )

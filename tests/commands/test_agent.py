@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from admission.testing.simulator import MODEL
-from tests.standins.ollama import Ollama
+from tests.standins.base import Rejected
+from tests.standins.ollama import Ollama, prints_everything
 from tests.support import agents
 from tests.support.inprocess import soon
 from tests.support.proxy import Proxy, clean_env, run
@@ -114,14 +115,29 @@ def test_each_agent_is_told_its_window_and_its_exit_status_is_the_runs(
 
 
 def test_a_window_that_is_too_small_is_named_with_its_cure(start, agent_env):
-    flags, cure = start.server(Ollama(4096)).flags, "OLLAMA_CONTEXT_LENGTH=32768"
+    flags, cure = start.server(Ollama(4096)).flags, "OLLAMA_CONTEXT_LENGTH=12000"
     done = run("run", "--agent", *flags, "--", "opencode", env=agent_env)
     assert (done.returncode, done.stdout, cure in done.stderr) == (2, "", True)
     said = run("doctor", *flags).stdout
-    assert ("smol:latest takes 4096 tokens, too few for codex" in said, cure in said) == (
-        True,
-        True,
+    assert "smol:latest takes 4096 tokens, too few for codex (12000), claude (32000)" in said
+    assert (cure in said, "--cap auto" in said) == (True, False)
+
+
+def rejects_tools(messages, tools):
+    if tools:
+        raise Rejected("smol does not support tools")
+    return prints_everything(messages, tools)
+
+
+def test_a_model_that_takes_no_tools_is_named_before_the_agent_starts(start, agent_env):
+    flags, why = (
+        start.server(Ollama(32768, rejects_tools)).flags,
+        "does not support tools. Choose a model",
     )
+    done = run("run", "--agent", *flags, "--", "codex", env=agent_env)
+    assert (done.returncode, done.stdout, why in done.stderr) == (2, "", True)
+    assert run("run", "--agent", *flags, "--", "aider", env=agent_env).returncode == 5
+    assert why in run("doctor", *flags).stdout
 
 
 AS_ON_WINDOWS = """

@@ -272,6 +272,7 @@ def test_the_page_stands_alone_and_keeps_a_records_id_as_text(tmp_path):
     page = tmp_path / "report.html"
     done = run("report", SAMPLE, "--against", tmp_path / "data.jsonl", "--html", page)
     assert (done.returncode, "  <script>\\x1b[2J: never sent whole\n" in done.stdout) == (1, True)
+    assert "They may be the missing records, cut to a limit of the client's own." in done.stdout
     html = page.read_text()
     assert ">This run was not whole</h1>" in html
     assert ("<rect" in html, "&lt;script&gt;\\x1b[2J" in html) == (True, True)

@@ -109,7 +109,7 @@ class Counting:
             return f"The model was trained for {self.trained} tokens, so no setting would do."
         slots = slots if isinstance(slots, int) else 1
         flags = f"--ctx-size {needed * slots} --parallel {slots}"
-        return f"For a longer context, start llama.cpp with {flags}."
+        return f"For a longer context, start llama.cpp with {flags} (more allows a longer answer)."
 
     async def _within_a_batch(self, measure: Measure, caller: Caller) -> Measure:
         """Most models that embed or rerank take an input in one batch. No page gives its size."""

@@ -139,10 +139,12 @@ def _cure(model: Model, has_options: bool, needed: int) -> str:
     if needed > model.trained:
         return f"The model was trained for {model.trained} tokens, so no setting would do."
     if has_options:
-        return f'For a longer context, send "options": {{"num_ctx": {needed}}}.'
-    if model.num_ctx:
-        return f"For a longer context, put PARAMETER num_ctx {needed} in the model's Modelfile."
-    return f"For a longer context, start Ollama with OLLAMA_CONTEXT_LENGTH={needed}."
+        change = f'send "options": {{"num_ctx": {needed}}}'
+    elif model.num_ctx:
+        change = f"put PARAMETER num_ctx {needed} in the model's Modelfile"
+    else:
+        change = f"start Ollama with OLLAMA_CONTEXT_LENGTH={needed}"
+    return f"For a longer context, {change} (more allows a longer answer)."
 
 
 def _running_length(running: list[JsonObject], name: str, model: Model) -> int | None:
