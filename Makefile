@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-vllm test-kserve test-gguf test-agents test-platforms test-deploy bench soak fuzz
+.PHONY: demo test lint test-vllm test-kserve test-gguf test-unread test-agents test-platforms test-deploy bench soak fuzz
 
 demo: .venv/run
 	@$(BIN)/admission-proxy demo
@@ -25,9 +25,8 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
-test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready .venv-templates
-	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py \
-		tests/real/test_unread_vllm.py tests/real/test_images.py
+test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py
 
 # Against the kserve package, which brings an older vLLM. 9 GB.
 test-kserve: .venv/dev .venv-kserve/ready
@@ -35,10 +34,15 @@ test-kserve: .venv/dev .venv-kserve/ready
 
 # Against Ollama and llama.cpp, old and new. Needs micromamba, which takes them from conda-forge.
 GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.cpp-5649
-test-gguf: .venv/dev .venv-templates $(GGUF_SERVERS:%=.venv-gguf/%)
+test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
 	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py \
-		tests/real/test_recordings.py tests/real/test_unread_gguf.py tests/real/test_todays_models.py
+		tests/real/test_recordings.py tests/real/test_todays_models.py
+
+# Whether each text is read, refused or named, over real chat templates on all three servers; and images.
+test-unread: .venv/dev .venv-templates .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llama.cpp-9222
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_unread_vllm.py \
+		tests/real/test_unread_gguf.py tests/real/test_images.py
 
 # Real Codex, Claude Code and opencode, in front of all three servers. Needs npm too.
 test-agents: .venv/dev .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llama.cpp-9222 .venv-agents

@@ -1,4 +1,4 @@
-"""Images on vLLM's three APIs, and Mistral's tokenizer (`make test-vllm`).
+"""Images on vLLM's three APIs, and Mistral's tokenizer (`make test-unread`).
 
 With --generating-vllm URL, the images also run. That server must serve SmolVLM-256M-Instruct, or a
 shrunken copy with dummy weights, as "smol".

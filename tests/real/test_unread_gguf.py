@@ -1,4 +1,4 @@
-"""What real Ollama and llama.cpp leave out of a prompt, under real templates."""
+"""What Ollama and llama.cpp leave out of a prompt, under real templates (`make test-unread`)."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What vLLM 0.35 leaves out of a prompt, under real templates (`make test-vllm`)."""
+"""What vLLM 0.35 leaves out of a prompt, under real templates (`make test-unread`)."""
 
 import pytest
 
