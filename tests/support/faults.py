@@ -54,7 +54,7 @@ FAULTS = {
     "a document in a result": (MESSAGES, tool_result(_DOCUMENT), CUT, CUT),
     "the same as text": (MESSAGES, tool_result({"type": "text", "text": _WORDS}), 348, 348),
     "web search": (RESPONSES, responses(tools=[LS, {"type": "web_search"}]), 53, 53),
-    "additional tools": (RESPONSES, responses(_ADDED), 9, 53),
+    "additional tools": (RESPONSES, responses(_ADDED), 13, 53),
     "tool search": (RESPONSES, responses(tools=[LS, SEARCH]), 53, 103),
     "a search in the history": (RESPONSES, responses(_SEARCHED, tools=[SEARCH]), None, 137),
     "a harmless tokenize": (

@@ -68,16 +68,24 @@ def _settle_tools(
     items: list[JsonObject], tools: list[JsonObject], support: Support
 ) -> tuple[list[JsonObject], list[JsonObject]]:
     """The items that make messages, and the tools that the server will go by."""
-    for item in items if support.tool_search else ():
-        if item.get("type") == "additional_tools":
+    kept = []
+    for item in items:
+        if item.get("type") != "additional_tools":
+            kept.append(item)
+        elif support.tool_search:
             tools = responses_tools.merge(tools, item["tools"])
+        elif support.tool_search is None:
+            raise uncountable(
+                "input", "`additional_tools` depends on the release, which is not known"
+            )
+        else:  # an earlier release takes it for a message with nothing in it
+            kept.append({"role": item["role"], "content": []})
     kinds = {tool["type"] for tool in tools}
     if support.runs_builtin_tools and not kinds.issubset(_CLIENT_TOOLS):
         raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     if support.tool_search is None and any(map(responses_tools.is_client_search, tools)):
         raise uncountable("tools", "`tool_search` depends on the release, which is not known")
     ignored = {"tool_search": not support.tool_search, "custom": not support.custom_tools}
-    kept = [item for item in items if item.get("type") != "additional_tools"]
     return kept, [tool for tool in tools if not ignored.get(tool["type"])]
 
 
