@@ -178,7 +178,11 @@ def spelled(request, longer=None):
 
 
 def billed(server, path, body):
-    reply = server.post(path, body)
+    return bill_of(server.post(path, body))
+
+
+def bill_of(reply):
+    """Streamed or not. It is 0 for an answer that reports no usage."""
     found = dict(_BILL.findall(reply.body.decode()))
     return sum(map(int, found.values())) if reply.status == 200 else None
 

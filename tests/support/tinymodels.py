@@ -36,12 +36,12 @@ def _add_vocabulary(writer):
     return spelled
 
 
-def _begin(path, architecture, trained=65536):
+def _begin(path, architecture, layers=1, inner=_WIDTH):
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_context_length(trained)
+    writer.add_context_length(65536)
     writer.add_embedding_length(_WIDTH)
-    writer.add_feed_forward_length(_WIDTH)
-    writer.add_block_count(1)
+    writer.add_feed_forward_length(inner)
+    writer.add_block_count(layers)
     writer.add_head_count(1)
     writer.add_head_count_kv(1)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -62,6 +62,23 @@ def write_llama(path, follows=()):
         embedded[spelled.index(first)] = np.eye(_WIDTH)[axis]
         output[spelled.index(second), axis] = 9
     _save(writer, _idle_layer() | {"token_embd.weight": embedded, "output.weight": output})
+
+
+def write_gemma3(path, inner=_WIDTH):
+    """Its attention has a sliding window. A large `inner` makes it slow to read, like a real one."""
+    writer = _begin(path, "gemma3", layers := 6, inner)
+    writer.add_sliding_window(64)
+    writer.add_key_length(_WIDTH)
+    writer.add_value_length(_WIDTH)
+    spelled = _add_vocabulary(writer)
+    embedded = np.ones((len(spelled), _WIDTH))
+    embedded[spelled.index("Ġa")] = 9
+    tensors = {"token_embd.weight": embedded}
+    for layer in range(layers):
+        norms = "attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm"
+        tensors |= {f"blk.{layer}.{name}.weight": np.ones(_WIDTH) for name in norms}
+        tensors |= _idle_layer(layer, inner)
+    _save(writer, tensors)
 
 
 def write_broken(path):
@@ -106,8 +123,9 @@ def write_projector(path):
     _save(writer, tensors | {"v.position_embd.weight": np.ones((256, _WIDTH))})
 
 
-def _idle_layer():
-    linear = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
-    tensors = {f"blk.0.{name}.weight": np.zeros((_WIDTH, _WIDTH)) for name in linear}
-    norms = "blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"
+def _idle_layer(layer=0, inner=_WIDTH):
+    shapes = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (_WIDTH, _WIDTH))
+    shapes |= {"ffn_gate": (inner, _WIDTH), "ffn_up": (inner, _WIDTH), "ffn_down": (_WIDTH, inner)}
+    tensors = {f"blk.{layer}.{name}.weight": np.zeros(shape) for name, shape in shapes.items()}
+    norms = f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm", "output_norm"
     return tensors | {f"{name}.weight": np.ones(_WIDTH) for name in norms}

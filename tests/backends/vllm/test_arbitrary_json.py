@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.testing.simulator import MODEL
-from admission.wire import apis
-from admission.wire.replies import bill_in
 from tests.support import latest_shim
 from tests.support.arbitrary import ROUTES, damaged_requests
+from tests.support.sweep import bill_of
 
 CAP = 200
 
@@ -42,7 +41,7 @@ async def test_no_5xx_and_the_server_runs_nothing_over_the_cap(proxy, vllm, path
         # The sizes are the server's own: those of the prompts that it ran, and its bill.
         assert max(vllm.ran, default=0) <= CAP, body
         if reply.status == 200 and "X-Admission-Exact" not in reply.headers:
-            assert bill_in(reply.json, apis.CHAT) in (reply.total, None), body
+            assert bill_of(reply) in (reply.total, 0), body
             answered += 1
     assert answered > 0
     assert await proxy.metric("admission_uncounted_posts_total") == 0
