@@ -9,54 +9,66 @@ from typing import Any
 from bench.pages import verdict
 from bench.processes import proxy
 from bench.text import Writer
-from tests.support import gguf
+from tests.support import gguf, tinymodels
 from tests.support.proxy import Endpoint
+
+Post = Callable[..., None]
 
 _CHUNKS, _CHUNK_TOKENS = 200, 25
 _TURNS, _TURN_TOKENS = 4, 150
+# This makes the tiny models as slow as real ones of 25 and 150 million weights.
+_INNER = 1 << 18
 
 
 def measure(writer: Writer) -> Iterator[list[str]]:
-    works: list[tuple[str, Callable[[Any, Writer], None], float]] = [
-        (f"Embedding {_CHUNKS} chunks", _embed, 1.15),
-        ("Two clients with growing chats", _chat_together, 1.25),
+    works: list[tuple[str, str, Callable[[Post, Writer], None], float]] = [
+        (f"Embedding {_CHUNKS} chunks", "large-embedder", _embed, 1.15),
+        ("Two growing chats", "smol", partial(_chat, (2048, 2048)), 1.25),
+        ("Two growing chats with different `num_ctx`", "smol", partial(_chat, (2048, 1024)), 1.25),
+        ("One growing chat on gemma3", "large-gemma3", partial(_chat, (2048,)), 1.25),
     ]
-    with gguf.ollama(gguf.OLLAMAS[-1], 2048) as server, proxy(server.url) as front:
-        _post(server, "/api/embed", input="Load it.")
-        for name, work, target in works:
-            seconds = []
-            for target_server in server, Endpoint(front.url):
-                started = time.perf_counter()
-                work(target_server, writer)
-                seconds.append(time.perf_counter() - started)
-            direct, ours = seconds
-            yield [
-                f"{name}, on Ollama {gguf.OLLAMAS[-1]}",
-                f"{ours:.1f} s",
-                f"with no proxy: {direct:.1f} s",
-                f"{ours / direct:.2f}x",
-                verdict(f"at most {target}x", ours / direct <= target),
-            ]
+    for version in gguf.OLLAMAS:
+        with gguf.ollama(version, 2048) as server, proxy(server.url) as front:
+            gguf.create(server, "large-embedder", gguf.tiny(tinymodels.write_embedder, _INNER))
+            gemma3 = gguf.tiny(tinymodels.write_gemma3, _INNER)
+            gguf.create(server, "large-gemma3", gemma3, template=gguf.AS_GEMMA3)
+            for name, model, work, target in works:
+                seconds, loads = [], []
+                for asked in server, Endpoint(front.url):
+                    _post(server, model, "/api/embed" if work is _embed else "/api/chat")
+                    started, before = time.perf_counter(), gguf.loads(server)
+                    work(partial(_post, asked, model), writer)
+                    seconds.append(time.perf_counter() - started)
+                    loads.append(gguf.loads(server) - before)
+                ratio = seconds[1] / seconds[0]
+                yield [
+                    f"{name}, on Ollama {version}",
+                    f"{seconds[1]:.1f} s, {loads[1]} loads",
+                    f"with no proxy: {seconds[0]:.1f} s, {loads[0]} loads",
+                    f"{ratio:.2f}x",
+                    verdict(f"at most {target}x", ratio <= target and loads[1] <= loads[0]),
+                ]
 
 
-def _post(server: Any, path: str, **body: object) -> None:
-    if (reply := server.post(path, {"model": "smol", **body})).status != 200:
+def _post(server: Any, model: str, path: str, **body: object) -> None:
+    """With no body, it only loads the model."""
+    if (reply := server.post(path, {"model": model, **body})).status != 200:
         raise RuntimeError(f"{path} answered {reply.status}")
 
 
-def _embed(server: Any, writer: Writer) -> None:
-    _post(server, "/api/embed", input=[writer.tokens(_CHUNK_TOKENS) for _ in range(_CHUNKS)])
+def _embed(post: Post, writer: Writer) -> None:
+    post("/api/embed", input=[writer.tokens(_CHUNK_TOKENS) for _ in range(_CHUNKS)])
 
 
-def _chat_together(server: Any, writer: Writer) -> None:
-    def chat(texts: list[str]) -> None:
+def _chat(lengths: tuple[int, ...], post: Post, writer: Writer) -> None:
+    def chat(length: int, texts: list[str]) -> None:
         turns: list[object] = []
         for text in texts:
             turns.append({"role": "user", "content": text})
-            say(messages=turns, options={"num_predict": 4})
+            options = {"num_predict": 4, "num_ctx": length}
+            post("/api/chat", messages=turns, options=options, stream=False)
             turns.append({"role": "assistant", "content": "Go on."})
 
-    say = partial(_post, server, "/api/chat", stream=False)
-    with ThreadPoolExecutor(2) as clients:
-        texts = [[writer.tokens(_TURN_TOKENS) for _ in range(_TURNS)] for _ in range(2)]
-        list(clients.map(chat, texts))
+    with ThreadPoolExecutor(len(lengths)) as clients:
+        texts = [[writer.tokens(_TURN_TOKENS) for _ in range(_TURNS)] for _ in lengths]
+        list(clients.map(chat, lengths, texts))

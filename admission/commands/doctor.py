@@ -1,5 +1,6 @@
 """`admission-proxy doctor`: test the chain link by link, and name the fix for each fault."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -138,7 +139,7 @@ def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
 
 async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Finding:
     """Try the routes in turn, since a model may have no chat template, or may only embed."""
-    failures = []
+    failures = defaultdict[str, list[str]](list)
     for pattern, endpoint in server.endpoints.items():
         api, path = endpoint.api, pattern.rstrip("*")
         if not (api.sample and path.endswith(api.name)):
@@ -146,7 +147,7 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Findin
         payload = encode(model | api.sample)
         verdict = await gate.judge(gate.route("POST", path), Request(payload))
         if not (count := verdict.count):
-            failures.append(f"{path}: {summary(verdict)['message']}")
+            failures[summary(verdict)["message"]].append(path)
             continue
         try:
             answer = await gate.site.client.call(
@@ -154,11 +155,11 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Findin
             )
         except Refusal as refusal:
             return Finding("FAIL", "request", refusal.message)
-        said = f"{path} answered {answer.status}"
+        said = f"answered {answer.status}"
         if answer.status in (401, 403):
-            return Finding("FAIL", "request", f"{said}; check --upstream-api-key")
+            return Finding("FAIL", "request", f"{path} {said}; check --upstream-api-key")
         if answer.status != 200:
-            failures.append(said)
+            failures[said].append(path)
             continue
         billed = bill_in(answer.body, api)
         text = f"{path} reported {billed} tokens for a request counted at {count.total}"
@@ -169,4 +170,5 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Findin
         return Finding(
             "FAIL" if strict else "note", "request", f"{text}; check --tokenizer and --vllm"
         )
-    return Finding("FAIL", "request", f"no tiny request ran: {'; '.join(failures)}")
+    reasons = "; ".join(f"{', '.join(paths)}: {why}" for why, paths in failures.items())
+    return Finding("FAIL", "request", f"no tiny request ran: {reasons}")

@@ -5,13 +5,14 @@ The replies here are cut down from those of the real servers.
 
 import asyncio
 import json
+import re
 import time
 
 import pytest
 from aiohttp import web
 
 from admission.backends.watch import Watch
-from tests.standins.ollama import Ollama
+from tests.standins.ollama import Ollama, prints_everything
 from tests.standins.others import Generic, Sglang
 from tests.support.inprocess import run, soon
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
@@ -168,6 +169,16 @@ async def test_a_count_does_not_outlive_the_replacing_of_its_model(serve, ollama
     assert (reply.outcome, ollama_0_24.cuts) == ((503, "not_ready"), 0)
 
 
+async def test_a_model_with_a_sliding_window_is_left_a_token_to_read(serve, ollama_0_24):
+    ollama_0_24.model_info["llama.attention.sliding_window"] = 64
+    reply = await (await serve(ollama_0_24)).post(NATIVE, chat(words(99), stream=False))
+    preflight = json.loads(ollama_0_24.received("/api/generate")[-1].body)
+    assert preflight["prompt"] + "\n" == prints_everything(chat(words(99))["messages"], None)
+    assert reply.total == reply.json["prompt_eval_count"]
+    chats = [json.loads(seen.body) for seen in ollama_0_24.received(NATIVE)]
+    assert sum(bool(one.get("messages")) and "_debug_render_only" not in one for one in chats) == 1
+
+
 async def test_vllms_rules_do_not_judge_ollamas_requests(serve, ollama_0_24):
     body = chat(chat_template_kwargs={"padding": True}, logits_processors=["x"])
     assert (await (await serve(ollama_0_24)).post(CHAT, body)).status == 200
@@ -201,17 +212,21 @@ async def test_an_mlx_model_is_counted_and_its_overflow_has_its_size(serve, olla
     said = "input length (700 tokens) exceeds the model's maximum context length (256 tokens)"
     ollama.replies = [({"error": said}, 500)]
     assert (await proxy.post(NATIVE, chat())).longest == 700
-    assert "newer than 0.24" in proxy.events("ready")[0]["warnings"][0]
+
+
+async def test_an_ollama_newer_than_any_that_was_tested_gets_a_warning(serve, ollama):
+    ollama.pages["/api/version"] = {"version": "0.99.0"}
+    assert "newer than 0.32" in (await serve(ollama)).events("ready")[0]["warnings"][0]
 
 
 async def test_a_later_ollamas_limit_on_an_embedding_is_its_batch(serve, ollama_0_24):
-    said = "input (2100 tokens) is too large to process. (current batch size: 2048)"
+    ollama_0_24.version, ollama_0_24.model_info["llama.pooling_type"] = "0.32.15", 1
     proxy = await serve(ollama_0_24)
-    ollama_0_24.answer("/api/embed", {"error": said}, 500)
-    reply = await proxy.post(
-        "/api/embed", {"model": "smol", "input": "a", "options": {"num_ctx": 4096}}
-    )
-    assert "has 2100 tokens where 2048 fit (the model's num_batch)" in reply.json["error"]
+    ollama_0_24.answer("/api/embed", {"error": "the input length exceeds the context length"}, 400)
+    body = {"model": "smol", "input": words(2100), "options": {"num_ctx": 4096}}
+    said = (await proxy.post("/api/embed", body)).json["error"]
+    assert "at least 2049 tokens where 2048 fit (the model's num_batch)" in said
+    assert int(re.search(r'"num_ctx": (\d+), "num_batch": \1', said)[1]) > 2100
 
 
 async def test_a_later_ollama_joins_a_message_to_the_call_before_it(serve, ollama):

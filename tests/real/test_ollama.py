@@ -7,7 +7,7 @@ import ollama as sdk
 import pytest
 
 from tests.real.bills import check_counts_equal_bills, check_the_sdks
-from tests.support import gguf
+from tests.support import gguf, tinymodels
 from tests.support import plain_conversations as spell
 from tests.support.gguf import CONTEXT
 from tests.support.inprocess import run
@@ -20,10 +20,11 @@ ONE_TOKEN = {"stream": False, "options": {"num_predict": 1}}
 HISTORY = [{"role": role, "content": words(200)} for role in ("user", "assistant", "user")]
 
 
-@pytest.fixture(scope="module", params=["0.24.0", "0.12.6"])
+@pytest.fixture(scope="module", params=[*gguf.OLLAMAS, "0.12.6"])
 def ollama(request):
     with gguf.ollama(request.param) as server:
-        server.is_new = request.param == "0.24.0"
+        server.is_new = request.param in gguf.OLLAMAS
+        gguf.create(server, "embedder", gguf.tiny(tinymodels.write_embedder))
         yield server
 
 
@@ -40,6 +41,10 @@ def verdict(proxy, path, body):
     return proxy.post(f"/admission/check{path}", body).json
 
 
+def embedding(*conversation):
+    return spell.embedding(*conversation) | {"model": "embedder"}
+
+
 def generate(*conversation):
     return spell.completion(*conversation) | {
         "system": conversation[1],
@@ -52,10 +57,10 @@ def generate(*conversation):
     [
         (NATIVE, spell.ollama_chat),
         (GENERATE, generate),
-        (EMBED, spell.embedding),
+        (EMBED, embedding),
         (CHAT, spell.openai_chat),
         (COMPLETIONS, spell.completion),
-        ("/v1/embeddings", spell.embedding),
+        ("/v1/embeddings", embedding),
         ("/v1/responses", spell.responses),
         ("/v1/messages", spell.messages),
     ],
@@ -83,9 +88,9 @@ def test_old_messages_are_dropped_without_the_proxy_and_refused_with_it(proxy, o
         (NATIVE, chat(words(600))),
         (NATIVE, chat(MESSAGES=HISTORY, truncate=False, Truncate=True)),
         (GENERATE, completion(words(600), PROMPT=None)),
-        (EMBED, {"model": "smol", "input": ["a", words(600)]}),
-        ("/api/embeddings", completion(words(600))),
-        ("/v1/embeddings", {"model": "smol", "input": words(600)}),
+        (EMBED, {"model": "embedder", "input": ["a", words(600)]}),
+        ("/api/embeddings", completion(words(600), model="embedder")),
+        ("/v1/embeddings", {"model": "embedder", "input": words(600)}),
         (CHAT, chat(messages=HISTORY, stream=True)),
         (COMPLETIONS, completion(words(600))),
         ("/v1/responses", {"model": "smol", "input": HISTORY}),
@@ -105,7 +110,9 @@ def test_a_prompt_that_just_fits_goes_through_and_the_window_does_not_slide(prox
     reply = proxy.post(GENERATE, raw(CONTEXT - 5, num_predict=0, temperature=0))
     assert (reply.headers["X-Admission-Max-Tokens"], reply.json["eval_count"]) == ("5", 5)
     assert proxy.post(GENERATE, raw(CONTEXT - 5, num_predict=6)).code == "max_tokens_too_large"
-    assert proxy.post("/api/embeddings", completion(words(CONTEXT - 5))).json["embedding"]
+    assert proxy.post("/api/embeddings", completion(words(CONTEXT - 5), model="embedder")).json[
+        "embedding"
+    ]
 
 
 def test_limits_are_read_as_ollama_reads_them(proxy):
@@ -165,10 +172,14 @@ def test_a_file_over_the_body_limit_is_uploaded(proxy):
     assert proxy.send("HEAD", path).status == 200
 
 
-def test_what_cannot_be_counted_is_refused_by_name(proxy):
+def test_what_cannot_be_counted_is_refused_by_name(proxy, ollama):
     assert proxy.post("/v1/audio/transcriptions", {}).code == "route_not_guarded"
     assert proxy.post("/api/unheard-of", {}).code == "route_not_guarded"
-    assert "`images[0]`" in proxy.post(GENERATE, completion(images=["AAAA"])).json["error"]
+    blind = completion(images=["AAAA"], **ONE_TOKEN)
+    is_taken = ollama.post(GENERATE, blind).status == 200
+    assert ("`images[0]`" if is_taken else "multimodal") in proxy.post(GENERATE, blind).json[
+        "error"
+    ]
     assert "`model`" in proxy.post(NATIVE, chat(model="big:cloud")).json["error"]
 
 
@@ -182,7 +193,7 @@ def test_the_sdks(proxy, ollama):
 
 def test_doctor_and_check(proxy, ollama):
     assert proxy.get("/admission/limits").json["server"] == "ollama"
-    done = run("doctor", "--upstream", ollama.url)
+    done = run("doctor", "--upstream", ollama.url, "--model", "smol")
     assert (done.returncode, "Ollama at" in done.stdout) == (0, True)
     lines = "\n".join(json.dumps(chat(words(size))) for size in (10, 700)).encode()
     done = run("check", "-", "--json", "--upstream", ollama.url, stdin=lines)

@@ -1,6 +1,8 @@
 """Thinking, vision and rerank models on real Ollama and llama.cpp (`make test-gguf`)."""
 
+import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -32,6 +34,8 @@ def ollama(request):
         sees = gguf.tiny(), gguf.tiny(tinymodels.write_projector)
         gguf.create(server, "seer", *sees, template=GO["agent"])
         gguf.create(server, "roomy-seer", *sees, template=GO["agent"], num_ctx=4096)
+        gguf.create(server, "gemma3", gguf.tiny(tinymodels.write_gemma3), template=gguf.AS_GEMMA3)
+        gguf.create(server, "embedder", gguf.tiny(tinymodels.write_embedder))
         gguf.create(server, "broken", gguf.tiny(tinymodels.write_broken))
         yield server
 
@@ -63,7 +67,7 @@ def test_a_thinking_model_with_a_format_does_not_slide(proxy, path, fields):
     assert proxy.metric("admission_count_mismatches_total") == 0
 
 
-@pytest.mark.parametrize("model", ["agent", "unguarded", "thinker"])
+@pytest.mark.parametrize("model", ["agent", "unguarded", "thinker", "gemma3"])
 @pytest.mark.parametrize("path", MAKERS)
 def test_a_request_fares_the_same_through_the_proxy(ollama, proxy, path, model):
     wishes = {
@@ -94,6 +98,17 @@ def test_a_refusal_has_the_true_size_and_the_least_context_that_fits(ollama, pro
     assert not is_native or proxy.post(path, body | roomy).status == 200
 
 
+def test_two_clients_with_different_lengths_load_the_model_once_for_a_request(ollama, proxy):
+    def talk(length):
+        options = {"num_predict": 1, "num_ctx": length}
+        return [proxy.post(NATIVE, chat(model="agent", options=options)).status for _ in range(4)]
+
+    before = gguf.loads(ollama)
+    with ThreadPoolExecutor(2) as clients:
+        assert list(clients.map(talk, (768, 1024))) == [[200] * 4] * 2
+    assert 2 <= gguf.loads(ollama) - before <= 8
+
+
 def test_a_prompt_beyond_the_trained_length_is_said_to_be(proxy):
     assert b"was trained for 65536" in proxy.post(NATIVE, chat(words(66000), model="agent")).body
 
@@ -117,8 +132,43 @@ def test_an_embedding_made_of_the_preflights_is_the_servers_own(ollama, proxy, p
     def timeless(reply):
         return {key: value for key, value in reply.json.items() if "duration" not in key}
 
-    body = {"model": "smol", "input": ["One.", "Two, and three."], **fields}
-    assert timeless(proxy.post(path, body)) == timeless(ollama.post(path, body))
+    body = {"model": "embedder", "input": ["One.", "Two, and three."], **fields}
+    reply = proxy.post(path, body)
+    assert (reply.status, timeless(reply)) == (200, timeless(ollama.post(path, body)))
+
+
+@pytest.mark.parametrize("size", [2000, 2100])
+def test_an_embedding_is_whole_or_refused_with_the_limit_that_applies(ollama, proxy, size):
+    body = {"model": "embedder", "input": words(size), "options": {"num_ctx": 4096}}
+    direct, reply = (
+        ollama.post("/api/embed", body | {"truncate": False}),
+        proxy.post("/api/embed", body),
+    )
+    assert (reply.status == 200) == (direct.status == 200)
+    if reply.status != 200:
+        said = reply.json["error"]
+        assert int(re.search(r"at least (\d+)", said)[1]) <= size
+        body["options"] = json.loads(re.search(r"\{.*\}", said)[0])
+        reply = proxy.post("/api/embed", body)
+    assert (reply.status, reply.total) == (200, size), reply.body
+
+
+def test_a_message_between_a_call_and_its_output_is_counted(ollama, proxy):
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c", "output": "Done."}
+    items = [said("user", "Hi"), call, said("assistant", "Wait."), output]
+    body = {"model": "agent", "input": items, "max_output_tokens": 1}
+    reply = proxy.post(RESPONSES, body)
+    assert (reply.status, reply.total) == (200, billed(ollama, RESPONSES, body))
+
+
+@pytest.mark.parametrize("model", ["agent", "gemma3"])
+def test_a_chat_at_the_edge_of_the_context_has_its_true_size(ollama, proxy, model):
+    around = billed(ollama, NATIVE, chat(words(1), model=model, **ONE_TOKEN)) - 1
+    for size in range(CONTEXT - 1, CONTEXT + 3):
+        reply = proxy.post(NATIVE, chat(words(size - around), model=model, **ONE_TOKEN))
+        assert (reply.status, reply.total) == (200 if size < CONTEXT else 422, size)
+        assert b"at least" not in reply.body
 
 
 def test_a_vision_model_has_a_context_of_at_least_2048(ollama, proxy):

@@ -37,6 +37,7 @@ class Ollama(StandIn):
         # The Modelfile's own length, and the length that the model is loaded with.
         self.num_ctx = self.loaded = None
         self.loads = 0
+        self.model_info = {"general.architecture": "llama", "llama.context_length": _TRAINED}
 
     def restart(self, max_model_len):
         self.max_model_len, self.loaded = max_model_len, None
@@ -72,10 +73,9 @@ class Ollama(StandIn):
         }
 
     def _show(self, body):
-        info = {"general.architecture": "llama", "llama.context_length": _TRAINED}
         parameters = f"num_ctx {self.num_ctx}" if self.num_ctx else ""
         return {
-            "model_info": info,
+            "model_info": self.model_info,
             "parameters": parameters,
             "capabilities": ["completion", "tools"],
         }

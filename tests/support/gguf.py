@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import zlib
 from functools import cache
@@ -10,6 +11,7 @@ from functools import cache
 from huggingface_hub import snapshot_download
 from ollama import Client
 
+from admission.backends.probe import version_in
 from admission.testing.simulator import MODEL
 from tests.support import tinymodels
 from tests.support.proxy import ROOT, free_port
@@ -17,8 +19,18 @@ from tests.support.real import serving
 
 HOME = ROOT / ".venv-gguf"
 CONTEXT = 512
-OLLAMAS = ["0.24.0"]
+# The newest that conda-forge has. A later release joins the tests once it is unpacked beside it.
 _CONVERTER = "0.24.0"
+_UNPACKED = {path.name.removeprefix("ollama-") for path in HOME.glob("ollama-*")}
+OLLAMAS = sorted(
+    (one for one in {_CONVERTER, *_UNPACKED} if version_in(one) >= version_in(_CONVERTER)),
+    key=version_in,
+)
+# It ends on a line break, as Gemma 3's does.
+AS_GEMMA3 = (
+    "{{ range .Tools }}{{ . }}{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }}\n"
+    "{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>model\n"
+)
 # It prints every part of a request, so that a translation which loses one is miscounted.
 _MODELFILE = """FROM {weights}
 TEMPLATE \"\"\"{{{{ if .Tools }}}}Tools: {{{{ range .Tools }}}}{{{{ . }}}}
@@ -59,6 +71,13 @@ def create(server, name, *files, template=None, **parameters):
     client = Client(server.url)
     blobs = {path.name: client.create_blob(path) for path in files or [tiny()]}
     client.create(name, files=blobs, template=template, parameters={"num_thread": 1, **parameters})
+
+
+def loads(server):
+    """How often Ollama has loaded a model."""
+    return len(
+        re.findall(rb'msg="starting llama-server"|request="{Operation:commit', server.said())
+    )
 
 
 @cache

@@ -45,6 +45,7 @@ def serving(command, ready_path, env=None, port=None):
             except OSError:
                 return False
 
+        server.said = lambda: os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
         try:
             eventually(answers, patience=600)
             yield server

@@ -65,7 +65,7 @@ def write_llama(path, follows=()):
 
 
 def write_gemma3(path, inner=_WIDTH):
-    """Its attention has a sliding window. A large `inner` makes it slow to read, like a real one."""
+    """Its attention has a sliding window. A large `inner` makes it slow to read."""
     writer = _begin(path, "gemma3", layers := 6, inner)
     writer.add_sliding_window(64)
     writer.add_key_length(_WIDTH)
@@ -79,6 +79,14 @@ def write_gemma3(path, inner=_WIDTH):
         tensors |= {f"blk.{layer}.{name}.weight": np.ones(_WIDTH) for name in norms}
         tensors |= _idle_layer(layer, inner)
     _save(writer, tensors)
+
+
+def write_embedder(path, inner=_WIDTH):
+    writer = _begin(path, "llama", inner=inner)
+    writer.add_rope_dimension_count(_WIDTH)
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    embedded = np.random.default_rng(0).random((len(_add_vocabulary(writer)), _WIDTH))
+    _save(writer, _idle_layer(inner=inner) | {"token_embd.weight": embedded})
 
 
 def write_broken(path):

@@ -1,10 +1,11 @@
 """Ollama's models, and the context length that each request will run with."""
 
+import json
 import math
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,10 @@ Load = Callable[[], Awaitable[object]]
 _DEFAULT_PARTS = re.compile(r"^(?:https?://)?(?:registry\.ollama\.ai/)?(?:library/)?")
 _LEAST_CONTEXT, LEAST_FOR_VISION = 4, 2048
 _READINGS = 4
+_LLAMA_CPP_FROM = (0, 30)
+_EMBEDDING_BATCH = 2048
+# Only a model that pools by its last token can take an input in several batches.
+_POOLS_LAST = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Model:
     num_predict: int | None
     capabilities: tuple[str, ...]
     details: Any
+    # It cannot reuse its cache for the very prompt that it has just read.
+    reads_again: bool
+    # The most that it embeds, if an input must fit in one batch and the request sets no other.
+    num_batch: int | None
 
     def length(self, asked: int) -> int:
         least = LEAST_FOR_VISION if "vision" in self.capabilities else _LEAST_CONTEXT
@@ -42,8 +51,9 @@ class Model:
 
 
 class Models:
-    def __init__(self, calls: CountingCalls, site: Site) -> None:
+    def __init__(self, calls: CountingCalls, site: Site, version: tuple[int, ...]) -> None:
         self.calls = calls
+        self._has_own_engine = version < _LLAMA_CPP_FROM
         self.facts = Facts()
         self._site = site
         self._turns = Turns()
@@ -85,8 +95,8 @@ class Models:
             if not (length := length or self._site.settings.max_model_len):
                 why = "the server unloads it before its length can be read; pass --max-model-len"
                 raise uncountable("model", why)
-            cure = partial(_cure, model, has_options)
-            return Window(min(length, model.trained), default_output=model.num_predict, cure=cure)
+            length, advice = min(length, model.trained), partial(cure, model, has_options)
+            return Window(length, default_output=model.num_predict, cure=advice)
 
         return window
 
@@ -105,14 +115,21 @@ class Models:
     async def _read_modelfile(self, digest: str | None, caller: Caller) -> Model:
         shown = await self.calls.ask("/api/show", encode({"model": caller.model}), caller)
         info, parameters = shown.get("model_info") or {}, str(shown.get("parameters") or "")
-        found = dict(re.findall(r"(?m)^(num_ctx|num_predict)\s+([1-9]\d*)\s*$", parameters))
+        found = dict(
+            re.findall(r"(?m)^(num_ctx|num_predict|num_batch)\s+([1-9]\d*)\s*$", parameters)
+        )
+        architecture = info.get("general.architecture")
+        pools_whole = info.get(f"{architecture}.pooling_type", _POOLS_LAST) != _POOLS_LAST
+        batch = int(found.get("num_batch", _EMBEDDING_BATCH))
         return Model(
             digest,
-            info.get(f"{info.get('general.architecture')}.context_length") or UNLIMITED,
+            info.get(f"{architecture}.context_length") or UNLIMITED,
             int(found.get("num_ctx", 0)) or None,
             int(found.get("num_predict", 0)) or None,
             tuple(shown.get("capabilities") or ()),
             shown.get("details"),
+            self._has_own_engine and f"{architecture}.attention.sliding_window" in info,
+            batch if pools_whole and not self._has_own_engine else None,
         )
 
     async def _default(self, model: Model, load: Load, caller: Caller, since: float) -> int | None:
@@ -135,13 +152,14 @@ class Models:
         return min(filter(None, (*seen, self._defaults.get(name))), default=None)
 
 
-def _cure(model: Model, has_options: bool, needed: int) -> str:
+def cure(model: Model, has_options: bool, needed: int, names: Sequence[str] = ("num_ctx",)) -> str:
     if needed > model.trained:
         return f"The model was trained for {model.trained} tokens, so no setting would do."
     if has_options:
-        change = f'send "options": {{"num_ctx": {needed}}}'
-    elif model.num_ctx:
-        change = f"put PARAMETER num_ctx {needed} in the model's Modelfile"
+        change = f'send "options": {json.dumps(dict.fromkeys(names, needed))}'
+    elif model.num_ctx or "num_batch" in names:
+        lines = " and ".join(f"PARAMETER {name} {needed}" for name in names)
+        change = f"put {lines} in the model's Modelfile"
     else:
         change = f"start Ollama with OLLAMA_CONTEXT_LENGTH={needed}"
     return f"For a longer context, {change} (more allows a longer answer)."

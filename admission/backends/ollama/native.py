@@ -1,5 +1,6 @@
 """Ollama's own APIs. Its other APIs are restated in these in order to be counted."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -85,6 +86,25 @@ def output_limit(param: str, given: Any) -> OutputAsk:
     if isinstance(given, bool) or not isinstance(given, int | float) or not abs(given) < 2**63:
         raise invalid(f"`{param}` must be a number.", param)
     return OutputAsk(param, int(given) if given >= 1 else None)
+
+
+def as_preflight(prompt: Native) -> JsonObject:
+    """It keeps the client's options, since any that differed could make the model reload."""
+    request = dict(prompt.request)
+    if prompt.path != "/api/embed":
+        options = {**(request.get("options") or {}), "num_predict": 1}
+        request |= {"stream": False, "options": options}
+    if _unloads(request.get("keep_alive")) and not prompt.answer:
+        del request["keep_alive"]
+    return request
+
+
+def _unloads(keep_alive: Any) -> bool:
+    """Whether it is so short that the model could be gone before the real request comes."""
+    if isinstance(keep_alive, str):
+        lasts = r"^-.*[1-9]|[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))"
+        return len(keep_alive) < 100 and not re.search(lasts, keep_alive)
+    return isinstance(keep_alive, int | float) and 0 <= keep_alive < 1
 
 
 def _num_predict(body: JsonObject) -> OutputAsk:

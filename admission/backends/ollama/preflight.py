@@ -4,14 +4,16 @@ The model keeps the prompt that the preflight read, so the real request does not
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from admission.backends.calls import map_bounded
 from admission.backends.ollama import embeddings
-from admission.backends.ollama.models import LEAST_FOR_VISION, Models
-from admission.backends.ollama.native import Native
+from admission.backends.ollama.models import LEAST_FOR_VISION, Models, cure
+from admission.backends.ollama.native import Native, as_preflight
+from admission.backends.ollama.rendering import rendered_in
 from admission.core.count import Basis, Count
 from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
@@ -24,7 +26,6 @@ _TOO_LONG = re.compile(
 )
 # From 0.30 the error has the sizes, in the words of whichever engine runs the model.
 _TRUE_SIZE = re.compile(r'(?:n_prompt_tokens\\?":\s*|input (?:length )?\()(\d+)')
-_BATCH_SIZE = re.compile(r"current batch size: (\d+)")
 # Ollama answers these mistakes of a client's with a 500 or a 501.
 _CLIENTS_MISTAKE = re.compile(
     r"must be of (?:type|an array)|^template: |invalid format|not support|image"
@@ -33,28 +34,27 @@ _CLIENTS_MISTAKE = re.compile(
 _LOADING_FIELDS = ("model", "options", "keep_alive", "shift", "stream")
 # When it drops messages, Ollama may take an image for this many tokens.
 _GUESS_PER_IMAGE = 768
+_ENDS_ON_A_LINE_BREAK = re.compile(r"[a-z]\n")
 _RENDER = b'"_debug_render_only":true'
 
 
 class _TooLong(Exception):
     def __init__(self, index: int, complaint: str) -> None:
         self.index = index
-        # Each is 0 where the server did not say.
-        self.size, self.batch = (
-            int(found[1]) if (found := one.search(complaint)) else 0
-            for one in (_TRUE_SIZE, _BATCH_SIZE)
-        )
+        # It is 0 where the server did not say.
+        self.size = int(found[1]) if (found := _TRUE_SIZE.search(complaint)) else 0
 
 
 class Preflight:
     def __init__(self, models: Models, job: Job[Native], caller: Caller) -> None:
         self._models, self._calls, self._caller = models, models.calls, caller
-        first = _as_preflight(job.prompts[0])
+        first = as_preflight(job.prompts[0])
         self._about = replace(job.prompts[0], request={})
         self._path = self._about.path
         # All the prompts share these fields, which are held once and joined to each as it is sent.
         self._load = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
-        self._num_ctx = _number((first.get("options") or {}).get("num_ctx"))
+        options = first.get("options") or {}
+        self._num_ctx, self._num_batch = (_number(options.get(k)) for k in ("num_ctx", "num_batch"))
         self._think, self._has_format = first.get("think"), bool(first.get("format"))
         self._inputs = [
             encode({k: v for k, v in one.request.items() if k not in (*_LOADING_FIELDS, "think")})
@@ -75,7 +75,7 @@ class Preflight:
         async with models.turn(caller) as turn:
             read_window = models.prepare(model, self._num_ctx, load, caller, self._about.is_native)
             try:
-                replies = await map_bounded(self._run, range(len(self._inputs)))
+                replies = await map_bounded(self._count, range(len(self._inputs)))
             except _TooLong as too_long:
                 return await self._overflow(too_long, await read_window())
             window = await read_window()
@@ -103,39 +103,75 @@ class Preflight:
         think = [b'"think":' + encode(self._think)] if thinks else []
         return b"{%s}" % b",".join(filter(None, (self._load[1:-1], own[1:-1], *think, *more)))
 
-    async def _run(self, index: int) -> JsonObject:
+    async def _count(self, index: int) -> JsonObject:
+        """A model that attends to a sliding window cannot step back in its cache, so after a whole
+        preflight it would read the prompt again. Its preflight leaves out the last line break.
+        """
+        own, about = self._inputs[index], self._about
+        if self._model.reads_again and about.path != "/api/embed" and not about.images:
+            text = await self._rendered(own)
+            if _ENDS_ON_A_LINE_BREAK.match(text[-2:]) and await self._line_break_is_a_token():
+                with suppress(_TooLong):
+                    reply = await self._run_raw(text[:-1])
+                    return reply | {"prompt_eval_count": reply["prompt_eval_count"] + 1}
+        return await self._run(self._path, self._payload(own), index)
+
+    async def _line_break_is_a_token(self) -> bool:
+        async def ask() -> list[int]:
+            return [(await self._run_raw(text))["prompt_eval_count"] for text in ("a", "a\n")]
+
+        without, whole = await self._models.facts.learn(("break", self._model.digest), ask)
+        return whole == without + 1
+
+    async def _run_raw(self, text: str) -> JsonObject:
+        asked = encode({"prompt": text, "raw": True, "truncate": False})
+        return await self._run("/api/generate", b"%s,%s" % (self._load[:-1], asked[1:]))
+
+    async def _run(self, path: str, payload: bytes, index: int = 0) -> JsonObject:
         calls = self._calls
-        answer = await calls.send(self._path, self._payload(self._inputs[index]), self._caller)
+        answer = await calls.send(path, payload, self._caller)
         said = answer.complaint[:500]
-        if answer.status in (400, 500) and (_TOO_LONG.search(said) or _BATCH_SIZE.search(said)):
+        if answer.status in (400, 500) and _TOO_LONG.search(said):
             raise _TooLong(index, said)
         if answer.status >= 500 and _CLIENTS_MISTAKE.search(said):
             raise invalid(f"The server rejects this request: {said}")
         if answer.status == 500:
             # Only the error of a request with no prompt is sure to be fit for the log.
-            loading = await calls.send(self._path, self._load, self._caller)
+            loading = await calls.send(path, self._load, self._caller)
             if loading.status == 500:
                 raise count_failed(f"the model does not load: {loading.complaint[:500]}")
         if answer.status != 200:
-            raise calls.blame(self._path, answer, self._caller)
+            raise calls.blame(path, answer, self._caller)
         # Go leaves out a count of 0, which only an empty text to embed can have.
-        reply = embeddings.packed(answer.body) if self._path == "/api/embed" else answer.body
+        reply = embeddings.packed(answer.body) if path == "/api/embed" else answer.body
         if not isinstance(reply.get("prompt_eval_count"), int):
-            raise calls.failed(self._path, "answered with no count")
+            raise calls.failed(path, "answered with no count")
         return reply
 
     async def _overflow(self, too_long: _TooLong, window: Window) -> Measure:
-        size, basis = too_long.size, Basis.SERVER
-        if too_long.batch:
-            cure = "For a longer input, send options.num_batch of {}.".format
-            window = window._replace(input_len=(too_long.batch, "the model's num_batch"), cure=cure)
-        elif size:  # the server's word stands, whatever length was read for it
+        size, own = too_long.size, self._inputs[too_long.index]
+        if size:  # the server's word stands, whatever length was read for it
             window = window._replace(model_len=min(window.model_len, size))
         elif self._path != "/api/embed" and not self._about.images:
-            size = await self._measure(self._inputs[too_long.index])
-        if size < min(window.model_len, too_long.batch or window.model_len):
-            size, basis = window.model_len + 1, Basis.BOUND
-        return Measure(replace(Count.lower_bound(size, too_long.index), basis=basis), window)
+            size = await self._measure(own)
+        if size < window.model_len:
+            return self._unmeasured(too_long.index, window)
+        return Measure(replace(Count.lower_bound(size, too_long.index), basis=Basis.SERVER), window)
+
+    def _unmeasured(self, index: int, window: Window) -> Measure:
+        """With no size to go by, the advice errs high: a token has at least one byte."""
+        model, fits, names = self._model, window.model_len, ["num_ctx"]
+        enough = min(2 * fits if self._about.images else len(self._inputs[index]), model.trained)
+        if batch := self._path == "/api/embed" and model.num_batch:
+            names += ["num_batch"]
+            # The server has one error for both limits.
+            if (batch := self._num_batch or batch) < fits:
+                fits, window = batch, window._replace(input_len=(batch, "the model's num_batch"))
+
+        def advise(needed: int) -> str:
+            return cure(model, self._about.is_native, max(needed, enough), names)
+
+        return Measure(Count.lower_bound(fits + 1, index), window._replace(cure=advise))
 
     async def _measure(self, own: bytes) -> int:
         """The size of a prompt that does not fit, or 0. It costs the reading of a whole window.
@@ -164,7 +200,7 @@ class Preflight:
         answer = await self._calls.send(
             self._path, self._payload(own, _RENDER, *more), self._caller
         )
-        return _rendered_in(answer.body) or ""
+        return rendered_in(answer.body) or ""
 
     async def _drops_messages(self, window: Window) -> bool:
         """It drops them by a guess at each image, and by a length that it then raises to run."""
@@ -175,57 +211,16 @@ class Preflight:
         return await self._rendered(own) != await self._rendered(own, b'"truncate":true')
 
 
-async def show(models: Models, job: Job[Native], caller: Caller) -> str:
-    (prompt,), model = job.prompts, await models.find(caller)
-    asked: JsonObject = _as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
-    if not prompt.passes_think(asked.get("think"), model):
-        del asked["think"]
-    # A skeleton's images are markers, so they go in as text, if the model can see.
-    holders = [one for one in (asked, *(asked.get("messages") or ())) if isinstance(one, dict)]
-    for holder in holders[prompt.path == "/api/chat" :]:
-        images, field = holder.pop("images", None), "prompt" if holder is asked else "content"
-        if images and "vision" in model.capabilities:
-            holder[field] = f"{holder.get(field) or ''} {images}"
-    asked.pop("images", None)
-    if (text := _rendered_in(await models.calls.ask(prompt.path, encode(asked), caller))) is None:
-        raise models.calls.failed(prompt.path, "did not render the prompt")
-    return text
-
-
-def _rendered_in(reply: JsonObject) -> str | None:
-    shown = reply.get("_debug_info")
-    return str(shown.get("rendered_template") or "") if isinstance(shown, dict) else None
-
-
 def _lowered(window: Window, tokens: int, images: int) -> Window:
-    guessed, cure = _GUESS_PER_IMAGE * images, window.cure
+    guessed, advise = _GUESS_PER_IMAGE * images, window.cure
     name = "Ollama would drop old messages" + (
         f", taking an image for {_GUESS_PER_IMAGE}" if images else ""
     )
     fits = max(min(window.model_len - guessed, tokens - 1), 1)
     return window._replace(
-        input_len=(fits, name), cure=cure and (lambda size: cure(size + guessed))
+        input_len=(fits, name), cure=advise and (lambda size: advise(size + guessed))
     )
 
 
 def _number(value: Any) -> int | None:
     return int(value) if isinstance(value, int | float) and abs(value) < 2**31 else None
-
-
-def _as_preflight(prompt: Native) -> JsonObject:
-    """It keeps the client's options, since any that differed could make the model reload."""
-    request = dict(prompt.request)
-    if prompt.path != "/api/embed":
-        options = {**(request.get("options") or {}), "num_predict": 1}
-        request |= {"stream": False, "options": options}
-    if _unloads(request.get("keep_alive")) and not prompt.answer:
-        del request["keep_alive"]
-    return request
-
-
-def _unloads(keep_alive: Any) -> bool:
-    """Whether it is so short that the model could be gone before the real request comes."""
-    if isinstance(keep_alive, str):
-        lasts = r"^-.*[1-9]|[1-9]\d*(?:\.\d*)?(?:s|h|m(?!s))"
-        return len(keep_alive) < 100 and not re.search(lasts, keep_alive)
-    return isinstance(keep_alive, int | float) and 0 <= keep_alive < 1

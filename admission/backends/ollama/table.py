@@ -9,7 +9,8 @@ from admission.backends.ollama import anthropic, native, openai
 from admission.backends.ollama.fields import parse
 from admission.backends.ollama.models import Models
 from admission.backends.ollama.native import Native
-from admission.backends.ollama.preflight import Preflight, show
+from admission.backends.ollama.preflight import Preflight
+from admission.backends.ollama.rendering import show
 from admission.backends.probe import Kind, Look, untested, version_in
 from admission.core.errors import uncountable
 from admission.core.job import Caller, Job, Read
@@ -22,7 +23,7 @@ Version = tuple[int, ...]
 
 # Before this, `truncate: false` is ignored, and a preflight gives the count after the cut.
 _OLDEST = (0, 12, 6)
-_NEWEST_TESTED = (0, 24)
+_NEWEST_TESTED = (0, 32)
 # Before this, /v1/responses and /v1/messages make another chat than the one that is counted.
 _SAME_TRANSLATIONS_FROM = (0, 23, 4)
 
@@ -59,7 +60,8 @@ async def _signs(look: Look) -> Version | None:
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     async def find_models() -> Models | None:
         # Servers that only imitate Ollama's routes have this one.
-        return Models(calls, look.site) if (await look.get("/health")).status == 404 else None
+        is_imitation = (await look.get("/health")).status != 404
+        return None if is_imitation else Models(calls, look.site, version)
 
     def count(job: Job[Native], caller: Caller) -> Tally:
         assert models
