@@ -80,8 +80,7 @@ class Gate:
     async def judge(self, route: Route, request: Request) -> Verdict:
         try:
             if route.endpoint and not route.barrier:
-                rewritten = await self._with_developer_as_system(route, route.endpoint, request)
-                return rewritten or await self._judge(route, route.endpoint, request)
+                return await self._judge(route, route.endpoint, request)
             if request.fingerprints is not None:
                 await _work_on(request, partial(_only_fingerprint, route, request))
         except Refusal as refusal:
@@ -99,37 +98,17 @@ class Gate:
             )
         return verdict.scope
 
-    async def _with_developer_as_system(
-        self, route: Route, endpoint: Endpoint[Prompt], request: Request
-    ) -> Verdict | None:
-        """None unless that change is asked for and helps. It is settled before the dear count."""
-        settings = self.rules.settings
-        if not settings.developer_as_system or settings.shadow or b"developer" not in request.body:
-            return None
-        try:
-            if Place.DEVELOPER not in places(await _unread(endpoint, request, None)):
-                return None
-            await _work_on(request, partial(_only_fingerprint, route, request))
-        except Refusal:
-            return None
-        body = await _work_on(request, partial(_as_system, endpoint, request))
-        with _holding(request, len(body)):
-            verdict = await self._judge(route, endpoint, replace(request, body=body))
-        if Place.SYSTEM in verdict.unread:
-            return None
-        return (
-            replace(verdict, rewrote="developer-as-system")
-            if isinstance(verdict, Admit)
-            else verdict
-        )
-
     async def _judge(self, route: Route, endpoint: Endpoint[Prompt], request: Request) -> Verdict:
-        job, tally = await self._read(route, endpoint, request)
+        job, tally, made = await self._read(route, endpoint, request)
         if tally is None:
             return Admit(request.body)
         count, unread, scope = NO_COUNT, list[Unread](), None
         try:
-            with _holding(request, tally.weight):
+            with _holding(request, tally.weight + _weight(made)):
+                if rewritten := await self._with_developer_as_system(
+                    route, endpoint, request, made
+                ):
+                    return rewritten
                 measure = await tally.finish()
                 count = measure.count.within(job.slack)
                 slides = Cuts.BY_SLIDING in endpoint.cuts
@@ -139,8 +118,8 @@ class Gate:
                 )
                 if measure.check:
                     await measure.check(limits)
-            output, body = _apply_rules(job, count, limits, measure), request.body
-            unread = await _unread(endpoint, request, measure.template)
+                output, body = _apply_rules(job, count, limits, measure), request.body
+                unread = await _unread(endpoint, request, made, measure.template)
             check_unread(unread, self.rules.allowed_unread)
             if output and job.output:
                 rewrite = partial(_with_limit, endpoint, request, job.output, output)
@@ -158,18 +137,45 @@ class Gate:
             answer=measure.answer,
         )
 
+    async def _with_developer_as_system(
+        self, route: Route, endpoint: Endpoint[Prompt], request: Request, made: list[Skeleton]
+    ) -> Verdict | None:
+        """None unless that change is asked for and helps. It is settled before the dear count."""
+        settings = self.rules.settings
+        is_asked_for = settings.developer_as_system and not settings.shadow
+        if not (is_asked_for and any(Place.DEVELOPER in one.places for one in made)):
+            return None
+        try:
+            if Place.DEVELOPER not in places(await _unread(endpoint, request, made, None)):
+                return None
+        except Refusal:
+            return None
+        body = await _work_on(request, partial(_as_system, endpoint, request))
+        if body is None:
+            return None
+        with _holding(request, len(body)):
+            verdict = await self._judge(route, endpoint, replace(request, body=body))
+        if Place.SYSTEM in verdict.unread:
+            return None
+        return (
+            replace(verdict, rewrote="developer-as-system")
+            if isinstance(verdict, Admit)
+            else verdict
+        )
+
     async def _read(
         self, route: Route, endpoint: Endpoint[Prompt], request: Request
-    ) -> tuple[Job[Prompt], Tally | None]:
-        def read() -> tuple[Job[Prompt], Tally | None]:
+    ) -> tuple[Job[Prompt], Tally | None, list[Skeleton]]:
+        def read() -> tuple[Job[Prompt], Tally | None, list[Skeleton]]:
             """The parsed body does not outlive this, since it can take many times its bytes."""
-            job = endpoint.read(_parse(route, request))
+            made = _outline(endpoint, request, body := _parse(route, request))
+            job = endpoint.read(body)
             if not job.prompts:
-                return job, None
+                return job, None, []
             if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:
                 raise invalid("`model` must be the name of a model.", "model")
             tally = endpoint.count(job, self._caller(route, request, job.model))
-            return replace(job, prompts=()), tally
+            return replace(job, prompts=()), tally, made
 
         try:
             return await taught(partial(_work_on, request, read), request.caller)
@@ -222,14 +228,19 @@ async def _work_on(request: Request, work: Callable[[], workers.Result]) -> work
         return await workers.run(len(request.body), work)
 
 
-async def _unread(endpoint: Endpoint[Prompt], request: Request, template: Hashable) -> list[Unread]:
-    def outline() -> list[Skeleton]:
-        body = endpoint.parse(request.body, request.content_type)
-        return list(skeletons(body, endpoint.api.content, Allowance(len(request.body))))
+def _outline(endpoint: Endpoint[Prompt], request: Request, body: JsonObject) -> list[Skeleton]:
+    allowance = Allowance(len(request.body))
+    return list(skeletons(body, endpoint.api.content, allowance)) if endpoint.show else []
 
-    made = await _work_on(request, outline) if endpoint.show else []
-    with _holding(request, sum(skeleton.weight for skeleton in made)):
-        return await find_unread(endpoint, made, replace(request.caller, is_client=True), template)
+
+def _weight(made: list[Skeleton]) -> int:
+    return sum(skeleton.weight for skeleton in made)
+
+
+async def _unread(
+    endpoint: Endpoint[Prompt], request: Request, made: list[Skeleton], template: Hashable
+) -> list[Unread]:
+    return await find_unread(endpoint, made, replace(request.caller, is_client=True), template)
 
 
 def _parse(route: Route, request: Request) -> JsonObject:
@@ -277,13 +288,16 @@ def _apply_rules(
     return output
 
 
-def _as_system(endpoint: Endpoint[Prompt], request: Request) -> bytes:
+def _as_system(endpoint: Endpoint[Prompt], request: Request) -> bytes | None:
+    """None if the body has no such message to change."""
     body = endpoint.parse(request.body, request.content_type)
-    for turns in body.get("messages"), body.get("input"):
-        for turn in turns if isinstance(turns, list) else ():
-            if isinstance(turn, dict) and turn.get("role") == "developer":
-                turn["role"] = "system"
-    return encode(body)
+    lists = [turns for key in ("messages", "input") if isinstance(turns := body.get(key), list)]
+    found = [
+        t for turns in lists for t in turns if isinstance(t, dict) and t.get("role") == "developer"
+    ]
+    for turn in found:
+        turn["role"] = "system"
+    return encode(body) if found else None
 
 
 def _with_limit(

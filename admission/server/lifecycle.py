@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
     stops: asyncio.Queue[None] = asyncio.Queue()
     async with open_gate(settings) as gate:
         app = App(gate)
+        gc.freeze()  # or each full collection would stop to walk all that the imports made
         system.raise_file_limit()
         system.on_stop(partial(stops.put_nowait, None))
         with never_blocking():

@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from admission.core.errors import invalid
@@ -68,9 +69,9 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 # In any other object, each string is text unless its key is one of these.
 _STRUCTURE = {"role", "type", "status", "execution", "media_type", "detail", "format", "syntax"}
 _STRUCTURE |= {"$ref", "$schema", "required", "pattern", "allowed_callers"}
-_NOTES = {"annotations", "citations", "logprobs", "uuid"}
-_ARGUMENTS = ("arguments", "input")
 _NOTES_ON_TOOLS = {"cache_control", "parsed_arguments"}
+_NOTES = {"annotations", "citations", "logprobs", "uuid", *_NOTES_ON_TOOLS}
+_ARGUMENTS = ("arguments", "input")
 
 
 class Skeleton:
@@ -95,6 +96,7 @@ class Skeleton:
         shape = {key: value for key, value in made.items() if key not in _LOADING}
         self.digest = hashlib.sha256(self.payload if shape == made else encode(shape)).digest()
         self.markers = len(self._numbers)
+        self.places = {place for _, place, _ in self._pieces}
         # The bytes that it holds, and that rendering it will.
         self.weight = 8 * len(self.payload) + 200 * len(self._pieces)
         del self._numbers, self._ids  # they hold the texts
@@ -121,23 +123,27 @@ class Skeleton:
 
     def _object(self, given: JsonObject, outer: Place, path: Path) -> JsonObject:
         place, is_plain = _classify(given, outer)
+        is_tool = place is Place.TOOLS
+        left_out = _NOTES_ON_TOOLS if is_tool else _NOTES
         made: JsonObject = {}
         for key, value in given.items():
             name = key.lower()  # Ollama takes a key in any case
-            if name in _NOTES_ON_TOOLS or (name in _NOTES and place is not Place.TOOLS):
+            if name in left_out:
                 continue
-            if isinstance(value, str) and (name == "id" or name.endswith("_id")):
-                # Mistral takes only nine letters and digits.
-                made[key] = self._ids.setdefault(value, f"{len(self._ids):09}")
-            elif isinstance(value, bool) or (name in _STRUCTURE and not isinstance(value, dict)):
+            kind = type(value)
+            if kind is bool or (name in _STRUCTURE and kind is not dict):
                 made[key] = value
+            elif kind is str and (name == "id" or name.endswith("_id")):
+                # Mistral takes only nine letters and digits.
+                made[key] = self._ids.setdefault(value, str(len(self._ids)).zfill(9))
             elif name == "signature" or (is_plain and name not in _TEXT_KEYS):
-                made |= {key: "x"} if isinstance(value, str) else {}
-            elif place is Place.TOOLS and name in _ARGUMENTS and path[-1] != "properties":
+                if kind is str:
+                    made[key] = "x"
+            elif is_tool and name in _ARGUMENTS and path[-1] != "properties":
                 made[key] = self._arguments(value, (*path, key), is_json=name == "arguments")
             else:
                 inner = (_TEXT_KEYS[name] if is_plain else None) or place
-                made[key] = self._walk(value, inner, (*path, key))
+                made[key] = value and self._walk(value, inner, (*path, key))
         return made
 
     def _arguments(self, value: Any, path: Path, *, is_json: bool) -> Any:
@@ -196,15 +202,20 @@ def _classify(given: JsonObject, outer: Place) -> tuple[Place, bool]:
 
     Those may carry any metadata, so only the keys that are known to hold text count in them.
     """
-    named = {key.lower(): value for key, value in given.items()}
-    role, kind = named.get("role"), named.get("type")
     if outer is Place.TOOLS:
         return outer, False
+    named = {key.lower(): value for key, value in given.items()}
+    role, kind = named.get("role"), named.get("type")
     place = _ROLES.get(role.lower(), Place.OTHER) if isinstance(role, str) else outer
     if kind in _TEXT_TYPES or (isinstance(role, str) and kind in (None, "message")):
         return place, True
-    typed = next((to for pattern, to in _TYPES if pattern.search(str(kind)[-50:])), None)
+    typed = _place_of_type(str(kind)[-50:])
     return typed or place, typed is Place.TOOL_RESULTS
+
+
+@lru_cache(maxsize=64)
+def _place_of_type(kind: str) -> Place | None:
+    return next((place for pattern, place in _TYPES if pattern.search(kind)), None)
 
 
 def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> Iterator[Skeleton]:
