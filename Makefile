@@ -33,6 +33,7 @@ test-kserve: .venv/dev .venv-kserve/ready
 	$(PYTEST) tests/real/test_kserve.py
 
 # Against Ollama and llama.cpp, old and new. Needs micromamba, which takes them from conda-forge.
+# A later Ollama is tested and measured too, if it is unpacked in .venv-gguf/ollama-VERSION.
 GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.cpp-5649
 test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
 	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'

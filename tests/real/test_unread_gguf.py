@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import gguf
+from tests.support import gguf, tinymodels
 from tests.support.real import FAMILIES, real_template
 from tests.support.sweep import ALLOW_ALL, MAKERS, sweep
 from tests.support.unread import GO, JINJA, ON_LLAMA_CPP, ON_OLLAMA, check_verdict
@@ -51,10 +51,11 @@ def test_what_llama_cpp_drops(start, template):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sweep_on_llama_cpp(start, family):
     flags = "--chat-template-file", real_template(family), "--ctx-size", 8192
-    with gguf.llama_cpp(9222, *flags, model=gguf.tiny()) as server:
+    # It ends at once, since the server fails on an answer that is not in gpt-oss's form.
+    silent = gguf.tiny(tinymodels.write_llama, (), "<|im_end|>")
+    with gguf.llama_cpp(9222, *flags, model=silent) as server:
         proxies = start.proxy(server), start.proxy(server, *ALLOW_ALL)
         for path in OPENAI:
-            # It ends at once, since the server fails on an answer that is not in gpt-oss's form.
-            outcomes = sweep(server, *proxies, path, SEEDS, fields={"logit_bias": [[2, 999]]})
+            outcomes = sweep(server, *proxies, path, SEEDS)
             print(path, outcomes)
             assert outcomes["read"]

@@ -49,7 +49,7 @@ def _begin(path, architecture, layers=1, inner=_WIDTH):
     return writer
 
 
-def write_llama(path, follows=()):
+def write_llama(path, follows=(), says="Ġa"):
     """`follows` lists pairs of tokens: the second is said after the first."""
     writer = _begin(path, "llama")
     writer.add_rope_dimension_count(_WIDTH)
@@ -57,7 +57,7 @@ def write_llama(path, follows=()):
     writer.add_vocab_size(len(spelled))
     # No layer changes anything, so a token's embedding alone picks the next.
     embedded, output = np.zeros((2, len(spelled), _WIDTH))
-    embedded[:, 0], output[spelled.index("Ġa"), 0] = 1, 9
+    embedded[:, 0], output[spelled.index(says), 0] = 1, 9
     for axis, (first, second) in enumerate(follows, 1):
         embedded[spelled.index(first)] = np.eye(_WIDTH)[axis]
         output[spelled.index(second), axis] = 9
