@@ -11,7 +11,7 @@ from admission.backends.probe import Site
 from admission.backends.tokens import Tokens
 from admission.commands.checkoutput import IgnoredFields
 from admission.core.errors import BadSetting, Refusal
-from admission.core.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject, encode
 from admission.datasets import finder, samples
 from admission.datasets.datafile import Row, files_of, open_data
 from admission.datasets.records import Reading
@@ -99,7 +99,8 @@ class _Comparer:
 
     async def _add_sample(self, source: str, row: JsonObject, named: Any) -> None:
         # A task with several filters has a line for each.
-        if (sample := (source, str(row["doc_id"]))) not in self._samples:
+        said = fingerprint.of_bytes(encode([row["doc_id"], row["arguments"]]))
+        if (sample := (source, said)) not in self._samples:
             self._samples.add(sample)
             own = self._reading.id_of(row["doc"]) if isinstance(row.get("doc"), dict) else None
             asked = samples.requests_of(row)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from admission import logs
@@ -25,7 +25,7 @@ from admission.datasets.records import Reading
 from admission.gate import Gate, open_gate
 from admission.ledger.comparison import Comparison
 from admission.ledger.findings import Findings
-from admission.ledger.format import VERSION
+from admission.ledger.format import VERSION, CommandLine
 from admission.ledger.outcomes import Outcomes
 from admission.ledger.writer import Writer
 from admission.server.app import App
@@ -33,7 +33,8 @@ from admission.server.lifecycle import serving
 
 _READY_SECONDS = 15
 _SECRET = re.compile(
-    r"((?:\b|_)(?:key|token|secret|password)['\"]?[=: ]\s*['\"]?|Bearer |://(?=[^/\s]*@))[^\s,'\"@]+|\bsk-[\w-]+",
+    r"""((?:key|token|secret|password)['"]?[=: ]\s*['"]?|Bearer |Basic |://(?=[^/\s]*@))"""
+    r"""[^\s,'"@]+|\bsk-[\w-]+""",
     re.IGNORECASE,
 )
 
@@ -56,7 +57,10 @@ async def run(settings: Settings, plan: Plan) -> int:
         async with open_gate(settings) as gate:
             await _wait_until_ready(gate)
             gate.configure(settings.model_copy(update={"ledger": ledger}))
-            async with serving(App(gate, finder)) as url:
+            app = App(gate, finder)
+            assert app.pipeline.bookkeeper
+            app.pipeline.bookkeeper.commands = 1
+            async with serving(app) as url:
                 child = Child.through(url, plan.command, settings)
                 if settings.agent:
                     child = await seat_agent(gate, child, url, plan.model)
@@ -64,11 +68,11 @@ async def run(settings: Settings, plan: Plan) -> int:
                 status = await child.run()
             findings = await _conclude(gate, plan, ledger, status)
     if settings.agent:
-        _say(_summary(findings))
+        _say(_summary(findings, Path(plan.command[0]).name, status))
     else:
         print("", *report.lines(findings), sep="\n")
     if plan.html:
-        shown = _SECRET.sub(lambda found: f"{found[1] or ''}...", shlex.join(plan.command))
+        shown = _without_keys(shlex.join(plan.command), settings)
         report.write_page(plan.html, findings, [str(ledger)], shown)
     if plan.json:
         report.write(plan.json, json.dumps(findings.as_json()) + "\n")
@@ -118,25 +122,31 @@ async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Findin
         )
     except BadSetting as error:
         compared = Comparison(warnings=[f"The run could not be compared with its data: {error}"])
-    # The arguments may hold a prompt or a key.
-    run.commands.append(
-        {
-            "version": VERSION,
-            "type": "command",
-            "run": next(iter(run.runs), ""),
-            "program": Path(plan.command[0]).name,
-            "status": status,
-            "comparison": asdict(compared) if compared else None,
-        }
-    )
-    with suppress(OSError):  # the run is then open, which the report says
-        Writer(ledger).append(run.commands[-1])
+    # The arguments may hold a prompt or a key, and a warning may quote the data.
+    line: CommandLine = {
+        "version": VERSION,
+        "type": "command",
+        "run": next(iter(run.runs), ""),
+        "program": Path(plan.command[0]).name,
+        "status": status,
+        "comparison": asdict(replace(compared, warnings=[])) if compared else None,
+    }
+    with suppress(OSError):  # the line is then missing, which the report says
+        Writer(ledger).append(line)
+        run.add_command(line)
     return Findings.of(run, compared)
 
 
-def _summary(findings: Findings) -> str:
+def _without_keys(command: str, settings: Settings) -> str:
+    own = *settings.api_key, settings.upstream_api_key, *(c.key for c in settings.clients.values())
+    for key in filter(None, own):
+        command = command.replace(key.get_secret_value(), "...")
+    return _SECRET.sub(lambda found: f"{found[1] or ''}...", command)
+
+
+def _summary(findings: Findings, program: str, status: int) -> str:
     """For an agent, which shortens its history when it is refused."""
-    tally, (command,) = findings.tally, findings.run.commands
+    tally = findings.tally
     parts = [f"{tally['whole']:,} prompts were answered whole", f"{tally['refused']:,} refused"]
     if rest := sum(tally.values()) - tally["whole"] - tally["refused"]:
         parts.append(f"{rest:,} failed or unchecked")
@@ -145,7 +155,7 @@ def _summary(findings: Findings) -> str:
     unread = (
         f" The model never saw some of: {', '.join(findings.unread)}." if findings.unread else ""
     )
-    return f"{command['program']} exited {command['status']}. {', '.join(parts)}.{unread}"
+    return f"{program} exited {status}. {', '.join(parts)}.{unread}"
 
 
 def _say(text: str) -> None:

@@ -90,8 +90,13 @@ def _header_safe(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _within_reach(number: int) -> int:
+    """Any larger number also means no limit, but would overflow a float or a file's size."""
+    return min(number, 2**53)
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Positive = Annotated[Whole, Field(gt=0, lt=2**53)]
+Positive = Annotated[Whole, Field(gt=0, lt=10**100), AfterValidator(_within_reach)]
 Cap = Annotated[Positive | Literal["auto"], WrapValidator(_cap)]
 Lengths = Annotated[tuple[Positive, ...], BeforeValidator(_split_commas)]
 Paths = Annotated[
@@ -101,7 +106,7 @@ Places = Annotated[tuple[Place, ...], BeforeValidator(_split_each)]
 Pattern = Annotated[re.Pattern[str], WrapValidator(_pattern)]
 Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
-Bytes = Annotated[ByteSize, Field(gt=0, lt=2**53)]
+Bytes = Annotated[ByteSize, Field(gt=0, lt=10**100), AfterValidator(_within_reach)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Status = Annotated[
     Literal[400, 422], BeforeValidator(lambda given: {"400": 400, "422": 422}.get(str(given)))

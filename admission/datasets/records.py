@@ -17,7 +17,6 @@ _WRAPPERS = {"body": None, "params": "/v1/messages", "request": None, "modelInpu
 # The fields in which an API takes one text.
 _CARRIERS = ("messages", "prompt", "input", "texts")
 _MAY_BE_EMPTY = ("prompt", "input", "state", "query")
-_NOT_ALPACA = ("messages", "prompt", "documents", "items", "text_2", "data_2", "system", "history")
 _ID_FIELDS = ("custom_id", "recordId", "key", "id")
 # An ignored field is named if it has this many characters, or a fifth of it and more than is read.
 _LARGE_CHARS = 1000
@@ -82,7 +81,7 @@ class Reading:
         content = api.content if api else tuple(body)
         unread |= {name: value for name, value in body.items() if name not in content}
         given = [body[name] for name in content if name in body]
-        if given and all(leaf in (None, "", "user") for leaf in leaves(given)):
+        if given and _is_empty(given):
             return Record(number, found, path, fault=invalid("Nothing was read from the row."))
         return Record(number, found, path, body, None, content, _large(unread, body, content))
 
@@ -116,10 +115,16 @@ def _ready_made(row: JsonObject) -> Made | None:
     """The text of an Alpaca row, or of a file in a folder."""
     if row.keys() == {"id", "text"}:
         return Braces("{text}").make(row)
-    if "instruction" not in row or row.keys() & _NOT_ALPACA:
+    if not shapes.is_alpaca(row) or row.keys() & {"system", "history"}:
         return None
     names = [name for name in ("instruction", "input") if row.get(name)] or ["instruction"]
     return Braces("\n\n".join(f"{{{name}}}" for name in names)).make(row)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(key == "role" or _is_empty(item) for key, item in value.items())
+    return all(map(_is_empty, value)) if isinstance(value, list) else value in (None, "")
 
 
 def _path_in(row: JsonObject) -> str | None:

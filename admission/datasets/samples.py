@@ -28,7 +28,7 @@ def task_of(path: Path) -> str:
 
 
 def is_sample(row: JsonObject) -> bool:
-    return "doc_id" in row and isinstance(row.get("arguments"), dict | list)
+    return row.keys() >= {"doc_id", "doc"} and isinstance(row.get("arguments"), dict | list)
 
 
 def requests_of(sample: JsonObject) -> Iterator[Asked]:

@@ -20,6 +20,13 @@ _RESPONSES_FIELDS = {
     "store",
 }
 _EMBEDDINGS_FIELDS = {"encoding_format", "dimensions"}
+_NOT_ALPACA = {
+    *("messages", "prompt", "texts", "state", "questions", "body", "params", "request"),
+    *("modelInput", "conversations", "conversation", "contents"),
+    *(shape[-1] for shape in (RERANK_SHAPE, *SCORE_SHAPES)),
+    *_EMBEDDINGS_FIELDS,
+    *_RESPONSES_FIELDS - {"tools", "reasoning"},
+}
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
@@ -54,6 +61,12 @@ def path_of(body: JsonObject) -> str:
     raise invalid("A bare `input` suits /v1/responses and /v1/embeddings; choose with --route.")
 
 
+def is_alpaca(row: JsonObject) -> bool:
+    """An `instruction` beside the fields of a request, or of another format, is only a note."""
+    is_plain = isinstance(row.get("input"), str | None) and not row.keys() & _NOT_ALPACA
+    return "instruction" in row and is_plain
+
+
 def field_names(row: JsonObject) -> str:
     return ", ".join(f"`{name[:60]}`" for name in list(row)[:20]) or "no field"
 
@@ -72,7 +85,7 @@ def restated(body: JsonObject) -> JsonObject:
         body = body | {"tools": _tools_in(body["tools"])}
     if "messages" in body:
         return body
-    if "instruction" in body and body.keys() & {"system", "history"}:
+    if is_alpaca(body) and body.keys() & {"system", "history"}:
         rest = dict(body)
         with in_the_form_of("Alpaca", "history"):
             asked = "\n\n".join(filter(None, (rest.pop("instruction"), rest.pop("input", None))))

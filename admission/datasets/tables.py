@@ -49,7 +49,7 @@ class Table:
         ours, theirs = self._shape("standard"), self._shape(rival)
         if theirs is None or ours == theirs or (rival == "none" and len(set(theirs.values())) > 1):
             return "standard"
-        if rival == "none" and (ours is None or len(set(ours.values())) > 1):
+        if rival == "none" and ours is None:
             return rival
         line = min((set(ours.items()) ^ set(theirs.items())) if ours else theirs.items())[0]
         raise BadSetting(

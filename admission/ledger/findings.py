@@ -42,6 +42,10 @@ class Findings:
             raise BadSetting("the ledger's `command` line is damaged") from None
         # Of several, one that failed is never hidden.
         worst = max(kept, key=lambda one: (not one.records, len(one.failures)), default=None)
+        covered = {line["run"] for line in run.commands if line["comparison"]}
+        has_others = any(one.prompts and name not in covered for name, one in run.runs.items())
+        if has_others and worst and worst.records and not worst.failures:
+            worst = None  # it vouches only for its own run
         return cls(run, compared or worst)
 
     @cached_property

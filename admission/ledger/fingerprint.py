@@ -5,7 +5,7 @@ Ledgers store these, so what this module computes for a given body and version n
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from admission.core.jsonbody import JsonObject
@@ -16,8 +16,8 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 _QUERIES = ("query", "queries", "data_1", "text_1")
 _DOCUMENTS = ("documents", "items", "data_2", "text_2")
 _PROMPTS = ("messages", "prompt", "input", "texts", "inputs", "content", "images")
-# From version 2 these count too, on any API.
-_ALSO_READ = ("template", "chat_template", "images")
+# From version 2 these count too. Only Ollama's /api/generate reads all of them.
+_ALSO_READ = ("chat_template", "template", "images", "context")
 # The requests themselves are refused above this many prompts.
 _MOST = 16384
 
@@ -31,7 +31,7 @@ class Said(NamedTuple):
     weight: int = 1
 
 
-def fingerprints(body: JsonObject, fields: Iterable[str], version: int = 2) -> list[str]:
+def fingerprints(body: JsonObject, fields: Collection[str], version: int = 2) -> list[str]:
     """One for each prompt. `fields` are those that the model reads."""
     content = _content(body, fields, version)
     if version > 1 and "state" in content:
@@ -56,7 +56,7 @@ def fingerprints(body: JsonObject, fields: Iterable[str], version: int = 2) -> l
     return [_of_prompt(prompt, around, version) for prompt in prompts]
 
 
-def what_is_said(body: JsonObject, fields: Iterable[str]) -> list[Said]:
+def what_is_said(body: JsonObject, fields: Collection[str]) -> list[Said]:
     """One for each fingerprint."""
     content = _content(body, fields, 2)
     if "questions" in content:
@@ -70,7 +70,7 @@ def what_is_said(body: JsonObject, fields: Iterable[str]) -> list[Said]:
     return [Said([], one) if _is_ids(one) else Said([content, _words(one)], []) for one in prompts]
 
 
-def plain_text(body: JsonObject, fields: Iterable[str]) -> str | None:
+def plain_text(body: JsonObject, fields: Collection[str]) -> str | None:
     """The request's one prompt, if that is a text with nothing around it."""
     content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
     if len(content) != 1 or len(prompts := _prompts(*content.values())) != 1:
@@ -98,12 +98,12 @@ def _prompts(value: Any) -> list[Any]:
     return [value] if is_one else _each(value)
 
 
-def _content(body: JsonObject, fields: Iterable[str], version: int) -> JsonObject:
+def _content(body: JsonObject, fields: Collection[str], version: int) -> JsonObject:
     content = {name: body[name] for name in fields if body.get(name) not in (None, [])}
     if version == 1:
         return content
-    content |= {name: body[name] for name in _ALSO_READ if body.get(name)}
-    content |= {"context": body["context"]} if _is_ids(body.get("context")) else {}
+    also = _ALSO_READ if {"system", "prompt"} <= set(fields) else _ALSO_READ[:1]
+    content |= {name: body[name] for name in also if body.get(name)}
     # A switch such as `enable_thinking` is no part of the data.
     if isinstance(arguments := body.get("chat_template_kwargs"), dict):
         texts = {k: v for k, v in arguments.items() if isinstance(v, list | dict) or " " in str(v)}

@@ -76,6 +76,8 @@ class EndLine(TypedDict):
     time: str
     requests: int
     results: int
+    # How many `command` lines are still to come.
+    commands: NotRequired[int]
 
 
 class CommandLine(TypedDict):

@@ -100,6 +100,14 @@ class Outcomes:
         standing = (one for key, one in self._refusals.items() if self.outcome(key) == "refused")
         return sorted(standing, key=lambda one: -(one.over or 0))
 
+    def add_command(self, line: CommandLine) -> None:
+        program, status = str(line["program"]), _number(line["status"])
+        if run := self.runs.get(line["run"]):
+            run.has_command = True
+        self.commands.append(
+            line | {"program": program, "status": status, "comparison": line["comparison"]}
+        )
+
     def _add(self, line: Line) -> None:
         if (run := self.runs.get(line["run"])) is None:
             run = self.runs[line["run"]] = Run(str(line["run"]), line["version"])
@@ -116,10 +124,7 @@ class Outcomes:
                 "results": _number(line["results"]),
             }
         elif line["type"] == "command":
-            program, status = str(line["program"]), _number(line["status"])
-            self.commands.append(
-                line | {"program": program, "status": status, "comparison": line["comparison"]}
-            )
+            self.add_command(line)
 
     def _add_run(self, line: RunLine, run: Run) -> None:
         run.has_first_line |= bool(line.get("first", line["version"] == 1))

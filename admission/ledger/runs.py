@@ -48,6 +48,7 @@ class Run:
     end: EndLine | None = None
     requests: Numbers = field(default_factory=Numbers)
     results: int = 0
+    has_command: bool = False
     # The numbers of results whose requests have not been read.
     orphans: set[int] = field(default_factory=set)
     prompts: int = 0
@@ -69,3 +70,5 @@ class Run:
             yield f"{run} has a result with no request, number {min(self.orphans)}."
         if self.end and (lost := self.end["results"] - self.results) > 0:
             yield f"{run} lacks {lost:,} of its {self.end['results']:,} results."
+        if self.end and self.end.get("commands") and not self.has_command:
+            yield f"{run} lacks its last line, which says how its command ended."

@@ -18,6 +18,8 @@ class Bookkeeper:
         self._gate = gate
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
+        # `run` adds a line of its own after the last one here.
+        self.commands = 0
         self._requests = self._results = 0
         self._described: tuple[object, object, RunLine] | None = None
         self.scribe = Scribe(path)
@@ -56,6 +58,7 @@ class Bookkeeper:
             "time": timestamp(),
             "requests": self._requests,
             "results": self._results,
+            "commands": self.commands,
         }
         await self.scribe.written(self.head(), end)
         self.scribe.close()

@@ -39,6 +39,7 @@ class Exchange:
     # The output limit that was written into the body that went on.
     written: OutputLimit | None = None
     answer: Answered | None = None
+    billed: int | None = None
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
@@ -61,10 +62,6 @@ class Exchange:
     @property
     def unread(self) -> tuple[Place, ...]:
         return self.verdict.unread if self.verdict else ()
-
-    @property
-    def billed(self) -> int | None:
-        return self.answer.bill if self.answer else None
 
     @property
     def hit_written_limit(self) -> bool:

@@ -140,6 +140,7 @@ class Pipeline:
             # Many clients hang up on a stream's last event, without waiting for its end.
             if not exchange.refusal and (streamed or reply.content.at_eof()):
                 exchange.answer = scanner.answered()
+                exchange.billed = exchange.answer.bill if exchange.answer else None
                 self._auditor.after_passing(exchange, route, request)
         if exchange.refusal:
             self._gate.watch.doubt()
@@ -155,7 +156,8 @@ class Pipeline:
     ) -> web.StreamResponse:
         payload, scanner = await self._relay.read(reply, reservation.hold), ReplyScanner(route.api)
         scanner.feed(payload)
-        exchange.answer = scanner.answered()
+        # A client may make an answer of a reply that is none here, so any bill in it counts.
+        exchange.answer, exchange.billed = scanner.answered(), scanner.bill()
         try:
             await self._auditor.before_passing(exchange, route, request, payload)
         except Refusal as refusal:
@@ -167,5 +169,6 @@ class Pipeline:
 
 def _answered_already(exchange: Exchange, answer: bytes, reservation: Reservation) -> web.Response:
     reservation.add(len(answer))
-    exchange.sent_at, exchange.answer = time.perf_counter(), Answered(exchange.count.total, False)
+    exchange.sent_at, exchange.billed = time.perf_counter(), exchange.count.total
+    exchange.answer = Answered(exchange.billed, False)
     return exchange.reply(answer)

@@ -67,11 +67,14 @@ class ReplyScanner:
         except CORRUPT:
             self._failed = True
 
-    def answered(self) -> Answered | None:
-        """None for an error, for a page, and for a stream that stopped short of its last event."""
+    def bill(self) -> int | None:
         self._search()
         # An Anthropic stream may end on a usage that has only the output.
-        bill = _prompt_tokens(self._latest) or _prompt_tokens(self._earlier) or None
+        return _prompt_tokens(self._latest) or _prompt_tokens(self._earlier) or None
+
+    def answered(self) -> Answered | None:
+        """None for an error, for a page, and for a stream that stopped short of its last event."""
+        bill = self.bill()
         found = _OUTPUT.search(self._latest)
         output = int(found[1]) if found else None
         whole = (self._ended and self._has_event) if self._streamed else self._is_answer(bill)

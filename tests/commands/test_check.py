@@ -53,6 +53,33 @@ def test_a_file_that_fits_exits_0_and_runs_nothing(check, start, vllm):
     assert {seen.target for seen in vllm.seen if seen.method == "POST"} == {"/tokenize"}
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"url": COMPLETIONS, "body": completion(words(200))},
+        {"conversations": [{"from": "human", "value": words(200)}]},
+        {"system": "So.", **completion(words(200))},
+    ],
+    ids=range(3),
+)
+def test_an_instruction_does_not_make_an_alpaca_row_of_a_request(check, row):
+    (verdict,) = verdicts(check(jsonl({"instruction": "Be brief.", **row}), "--json"))
+    assert verdict["code"] == "context_length_exceeded"
+
+
+def test_a_prompt_that_is_the_name_of_a_role_is_read(check):
+    assert check(jsonl(completion("user"), chat("user"))).returncode == 0
+
+
+def test_a_quoted_tab_in_a_short_row_is_not_taken_for_a_separator(check):
+    done = check(b'id\tprompt\tnote\n1\t"a\tb"\n', name="data.tsv")
+    assert (done.returncode, "two ways" in done.stderr) == (2, True)
+
+
+def test_a_cap_may_be_any_large_number(check):
+    assert check(jsonl(chat()), "--cap", 2**63 - 1, "--max-body-bytes", 2**63).returncode == 0
+
+
 def test_refused_and_bad_lines_are_reported_by_number_and_the_rest_go_on(check):
     batch = {
         "custom_id": "item\x1b[2J",

@@ -111,6 +111,20 @@ def test_lm_evals_samples_prove_the_examples_and_every_choice(prove):
     assert (found["records"], found["missing"], found["unmatched"]) == (4, [3], 1)
 
 
+def test_samples_of_two_tasks_are_told_apart_and_a_plain_row_is_no_sample(prove):
+    rows = [{"doc_id": 0, "doc": {}, "arguments": [[text, {}]]} for text in ("One", "Two")]
+    rows.append({"doc_id": 7, "prompt": "Three", "arguments": {"a": 1}})
+    found = prove([(COMPLETIONS, completion(text)) for text in ("One", "Three")], rows)
+    assert (found["records"], found["missing"]) == (3, [0])
+
+
+def test_a_table_with_no_header_leaves_none_of_its_text_in_the_ledger(vllm, tmp_path):
+    (data := tmp_path / "data.csv").write_text("A private question,yes\nAnother,no\n")
+    ledger = tmp_path / "run.jsonl"
+    done = run("run", *vllm.flags, "--against", data, "--ledger", ledger, "--", "true")
+    assert ("A private" in done.stdout, "A private" in ledger.read_text()) == (True, False)
+
+
 def test_a_run_with_no_prompt_is_not_whole_and_one_with_no_data_says_so(prove):
     assert not prove([], [])["ok"]
     found = prove([(CHAT, chat())], [])
@@ -123,10 +137,10 @@ def test_a_run_with_no_prompt_is_not_whole_and_one_with_no_data_says_so(prove):
 
 def test_the_command_has_the_address_and_its_failure_is_the_runs(vllm, tmp_path):
     script = """curl -s -o /dev/null $OPENAI_BASE_URL/completions -d '{"prompt": "a"}'
-    echo $ANTHROPIC_BASE_URL $OLLAMA_HOST {url}; exit 3 # api_key=SECRET \x1b[2J"""
-    done = run(
-        "run", *vllm.flags, "--html", page := tmp_path / "page.html", "--", "sh", "-c", script
-    )
+    echo $ANTHROPIC_BASE_URL $OLLAMA_HOST {url}; exit 3 # api_key=SECRET \x1b[2J
+    --apikey SECRET apiKey=SECRET -H 'Authorization: Basic SECRET' -k OWN_SECRET"""
+    flags = "--upstream-api-key", "OWN_SECRET", "--html", (page := tmp_path / "page.html")
+    done = run("run", *vllm.flags, *flags, "--", "sh", "-c", script)
     assert (done.returncode, len(set(done.stdout.splitlines()[0].split()))) == (1, 1)
     assert (
         "1 of 1 distinct prompts were answered whole. The command failed: sh exited 3"

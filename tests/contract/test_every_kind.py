@@ -121,6 +121,19 @@ async def test_where_a_cut_is_possible_an_answer_that_is_billed_short_is_withhel
             assert (await chain.post(path, headers)).outcome == (502, "count_mismatch"), path
 
 
+async def test_a_short_bill_is_withheld_even_in_a_reply_that_is_not_clean_json(chain, monkeypatch):
+    async def judge_and_cut(route, request):
+        verdict = await judge(route, request)
+        chain.server.answer(path, b'{"a":"\t","prompt_eval_count":1,"usage":{"input_tokens":1}}')
+        return verdict
+
+    judge = chain.proxy.gate.judge
+    monkeypatch.setattr(chain.proxy.gate, "judge", judge_and_cut)
+    for path in set(chain.paths) & {"/api/chat", "/v1/completions"}:
+        if await chain.directly(path, size=2 * LENGTH):
+            assert (await chain.post(path)).outcome == (502, "count_mismatch"), path
+
+
 @pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
 async def test_an_answer_that_is_billed_short_is_never_whole(chain, headers):
     unbilled = "/api/embeddings", *chain.server.answered_by_counts

@@ -27,8 +27,6 @@ def test_the_loss_of_any_line_shows(tmp_path, lost):
     found, kind = report_now(ledger), json.loads(WHOLE[lost])["type"]
     if kind == "end":
         assert (found["ok"], "is open" in found["verdict"]) == (True, True)
-    elif kind == "command":
-        assert "were not looked for" in found["verdict"]
     else:
         assert (found["ok"], bool(found["gaps"])) == (False, True)
 
@@ -56,6 +54,18 @@ async def test_a_cut_run_is_not_hidden_by_a_whole_one(serve, vllm, tmp_path, sec
             await proxy.post(CHAT, chat(text))
     found = await report(ledger, "--against", data)
     assert (found["ok"], found["unmatched"], len(found["runs"])) == (ok, 1 - ok, 2)
+
+
+async def test_one_runs_stored_comparison_does_not_vouch_for_another(serve, vllm, tmp_path):
+    proxy = await serve(vllm, "--ledger", ledger := tmp_path / "other.jsonl")
+    await proxy.post(CHAT, chat())
+    found = await report(DATA / "ledger-v2.jsonl", ledger)
+    assert (found["records"], "were not looked for" in found["verdict"]) == (None, True)
+
+
+def test_a_column_that_only_ollama_would_read_is_no_part_of_a_chat():
+    labelled = chat(template="qa_v1", images=["a.png"], context=[1])
+    assert fingerprints(labelled, ["messages"]) == fingerprints(chat(), ["messages"])
 
 
 def _asking(*options):
