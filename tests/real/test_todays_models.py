@@ -188,6 +188,18 @@ def test_images_on_ollama_are_counted(ollama, proxy, path):
     assert (reply.total, reply.headers["X-Admission-Unread"]) == (billed(ollama, path, body), None)
 
 
+@pytest.mark.parametrize("path", [NATIVE, "/api/generate"])
+def test_a_refusal_of_a_prompt_with_images_has_its_true_size(ollama, proxy, path):
+    turns = [said(role, words(900), images=[png()]) for role in ("user", "assistant", "user")]
+    given = (
+        {"messages": turns} if path == NATIVE else {"prompt": words(2500), "images": [png()] * 2}
+    )
+    body = {"model": "seer", **given, **ONE_TOKEN}
+    refused = proxy.post(path, body)
+    roomy = body | {"options": {"num_predict": 1, "num_ctx": 8192}}
+    assert (refused.total, b"at least" in refused.body) == (billed(ollama, path, roomy), False)
+
+
 def test_messages_that_a_guess_at_images_would_drop_are_refused(ollama, proxy):
     turns = [said(role, words(9), images=[png()]) for role in ("user", "assistant", "user")]
     body = chat(messages=turns, model="seer", **ONE_TOKEN)

@@ -14,6 +14,7 @@ from admission.backends.ollama import embeddings
 from admission.backends.ollama.models import LEAST_FOR_VISION, Models, cure
 from admission.backends.ollama.native import Native, as_preflight
 from admission.backends.ollama.rendering import rendered_in
+from admission.backends.ollama.sizing import size_of
 from admission.core.count import Basis, Count
 from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
@@ -152,8 +153,9 @@ class Preflight:
         size, own = too_long.size, self._inputs[too_long.index]
         if size:  # the server's word stands, whatever length was read for it
             window = window._replace(model_len=min(window.model_len, size))
-        elif self._path != "/api/embed" and not self._about.images:
-            size = await self._measure(own)
+        elif self._path != "/api/embed":
+            text = await self._rendered(own)
+            size = await size_of(text, own, self._load, self._models, self._model, self._caller)
         if size < window.model_len:
             return self._unmeasured(too_long.index, window)
         return Measure(replace(Count.lower_bound(size, too_long.index), basis=Basis.SERVER), window)
@@ -172,29 +174,6 @@ class Preflight:
             return cure(model, self._about.is_native, max(needed, enough), names)
 
         return Measure(Count.lower_bound(fits + 1, index), window._replace(cure=advise))
-
-    async def _measure(self, own: bytes) -> int:
-        """The size of a prompt that does not fit, or 0. It costs the reading of a whole window.
-
-        The `context` that /api/generate returns lists the prompt uncut, but for any start token.
-        """
-
-        async def generate(text: str) -> JsonObject:
-            asked = encode({"prompt": text, "template": "{{ .Prompt }}"})
-            # It stops at once, and cuts the end, so that the window is the one that is cached.
-            options = b'"options":{"num_predict":2,"stop":[""],"num_keep":-1}'
-            payload = b"{%s}" % b",".join((self._load[1:-1], asked[1:-1], options))
-            return (await self._calls.send("/api/generate", payload, self._caller)).body
-
-        async def count_start_tokens() -> list[int]:
-            reply = await generate("a")
-            return [(reply.get("prompt_eval_count") or 0) - len(reply.get("context") or ())]
-
-        if not (text := await self._rendered(own)):
-            return 0
-        listed = len((await generate(text)).get("context") or ())
-        (start,) = await self._models.facts.learn(("start", self._model.digest), count_start_tokens)
-        return listed and listed + max(start, 0)
 
     async def _rendered(self, own: bytes, *more: bytes) -> str:
         answer = await self._calls.send(
