@@ -45,6 +45,8 @@ def _codex(seat: Seat) -> SetUp:
         "model_context_window": seat.window,
         # It never compacts on a refusal, and its own threshold leaves no room for the summary.
         "model_auto_compact_token_limit": seat.window * 7 // 10,
+        # A server that ran the search would add to the prompt after it was counted.
+        "web_search": "disabled",
     }
     return ["-m", seat.model, *(w for key, to in config.items() for w in ("-c", f"{key}={to}"))], {}
 

@@ -98,7 +98,8 @@ def agent_env(tmp_path):
 @pytest.mark.parametrize(
     ("agent", "told"),
     [
-        ("codex", "-c model_context_window=32768 -c model_auto_compact_token_limit=22937 go"),
+        ("codex", "-c model_context_window=32768 -c model_auto_compact_token_limit=22937 "),
+        ("codex", "-c web_search=disabled go"),
         ("claude", "CLAUDE_CODE_MAX_CONTEXT_TOKENS=32768"),
         ("opencode", '{"smol:latest": {"limit": {"context": 32768, "output": 4096}}}'),
         ("aider", "--model openai/smol:latest"),
