@@ -14,22 +14,23 @@ from tests.support.proxy import Endpoint
 
 Post = Callable[..., None]
 
-_CHUNKS, _CHUNK_TOKENS = 200, 25
+_CHUNKS, _CHUNK_TOKENS = 200, 200
 _TURNS, _TURN_TOKENS = 4, 150
-# This makes the tiny models as slow as real ones of 25 and 150 million weights.
-_INNER = 1 << 18
+# This makes the tiny gemma3 as slow as a model of 75 million weights.
+_INNER = 1 << 17
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def measure(writer: Writer) -> Iterator[list[str]]:
     works: list[tuple[str, str, Callable[[Post, Writer], None], float]] = [
-        (f"Embedding {_CHUNKS} chunks", "large-embedder", _embed, 1.15),
+        (f"Embedding {_CHUNKS} chunks", "minilm", _embed, 1.15),
         ("Two growing chats", "smol", partial(_chat, (2048, 2048)), 1.25),
-        ("Two growing chats with different `num_ctx`", "smol", partial(_chat, (2048, 1024)), 1.25),
+        ("Two growing chats with different `num_ctx`", "smol", partial(_chat, (1536, 1024)), 1.25),
         ("One growing chat on gemma3", "large-gemma3", partial(_chat, (2048,)), 1.25),
     ]
+    gguf.convert("minilm", _EMBEDDER)
     for version in gguf.OLLAMAS:
         with gguf.ollama(version, 2048) as server, proxy(server.url) as front:
-            gguf.create(server, "large-embedder", gguf.tiny(tinymodels.write_embedder, _INNER))
             gemma3 = gguf.tiny(tinymodels.write_gemma3, _INNER)
             gguf.create(server, "large-gemma3", gemma3, template=gguf.AS_GEMMA3)
             for name, model, work, target in works:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import zlib
 from functools import cache
+from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from ollama import Client
@@ -71,6 +72,15 @@ def create(server, name, *files, template=None, **parameters):
     client = Client(server.url)
     blobs = {path.name: client.create_blob(path) for path in files or [tiny()]}
     client.create(name, files=blobs, template=template, parameters={"num_thread": 1, **parameters})
+
+
+def convert(name, published):
+    """Make an Ollama model of published weights whose files lie in several folders."""
+    folder = Path(snapshot_download(published, allow_patterns=["*.json", "model.safetensors"]))
+    with _ollama(_CONVERTER) as server:
+        client, files = Client(server.url), filter(Path.is_file, folder.rglob("*"))
+        blobs = {str(path.relative_to(folder)): client.create_blob(path) for path in files}
+        client.create(name, files=blobs, parameters={"num_thread": 1})
 
 
 def loads(server):

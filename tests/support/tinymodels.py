@@ -81,12 +81,12 @@ def write_gemma3(path, inner=_WIDTH):
     _save(writer, tensors)
 
 
-def write_embedder(path, inner=_WIDTH):
-    writer = _begin(path, "llama", inner=inner)
+def write_embedder(path):
+    writer = _begin(path, "llama")
     writer.add_rope_dimension_count(_WIDTH)
     writer.add_pooling_type(gguf.PoolingType.MEAN)
     embedded = np.random.default_rng(0).random((len(_add_vocabulary(writer)), _WIDTH))
-    _save(writer, _idle_layer(inner=inner) | {"token_embd.weight": embedded})
+    _save(writer, _idle_layer() | {"token_embd.weight": embedded})
 
 
 def write_broken(path):
