@@ -1,6 +1,7 @@
 """What `run --field` costs over a large data set."""
 
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -17,9 +18,8 @@ _RECORDS, _RECORD_BYTES, _REQUESTS = 100_000, 2000, 300
 
 
 def measure(instant: Server, writer: Writer) -> Iterator[list[str]]:
-    # Records that overlap in one long text are quick to write, and share more than real ones do.
-    text = writer.words(1_200_000)
-    records = [text[at * 50 : at * 50 + _RECORD_BYTES] for at in range(_RECORDS)]
+    words, chance = writer.words(1_000_000).split(" "), random.Random()
+    records = [" ".join(chance.choices(words, k=500))[:_RECORD_BYTES] for _ in range(_RECORDS)]
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data.jsonl")
         data.write_text(

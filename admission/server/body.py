@@ -21,6 +21,7 @@ from admission.wire.compression import CORRUPT, ENCODINGS, Decoder
 CLIENT_PATIENCE_SECONDS = 30.0
 # A slower trickle than this uses the patience up too.
 _LEAST_BYTES_PER_SECOND = 1024
+_READ_AT_ONCE_BYTES = 64 * 1024
 # Copying a larger body stalls the loop, and several often come to their end together.
 _JOINED_ON_THE_LOOP_BYTES = 4 * 1024 * 1024
 
@@ -98,6 +99,8 @@ async def _gather(
         _check_size(size := size + len(piece), limit)
         reservation.hold(len(piece))
         kept.append(piece)
+        if size > _READ_AT_ONCE_BYTES:
+            await reservation.take_turn()
     return kept
 
 

@@ -1,5 +1,6 @@
 """How many requests and bytes are held. There is no queue: what does not fit is refused at once."""
 
+import asyncio
 from contextlib import ExitStack
 
 from admission.core.errors import Code, Refusal
@@ -9,6 +10,9 @@ class Capacity:
     max_requests = max_bytes = 0
     # What is held now.
     requests = bytes = 0
+
+    def __init__(self) -> None:
+        self.reading = asyncio.Lock()
 
 
 class Reservation:
@@ -32,6 +36,11 @@ class Reservation:
         self._capacity.requests -= 1
         self.add(-self._bytes)
         self.lifetime.close()
+
+    async def take_turn(self) -> None:
+        """Large bodies take one piece a turn between them, or each turn would read them all."""
+        async with self._capacity.reading:
+            await asyncio.sleep(0)
 
     def check_room(self, size: int) -> None:
         capacity = self._capacity
