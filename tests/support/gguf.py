@@ -9,7 +9,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from ollama import Client
 
 from admission.backends.probe import version_in
@@ -26,6 +26,17 @@ _UNPACKED = {path.name.removeprefix("ollama-") for path in HOME.glob("ollama-*")
 OLLAMAS = sorted(
     (one for one in {_CONVERTER, *_UNPACKED} if version_in(one) >= version_in(_CONVERTER)),
     key=version_in,
+)
+# Asked for by name, since a mirror of the hub may serve a model's files and not list them.
+_PUBLISHED_FILES = (
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
 )
 # It ends on a line break, as Gemma 3's does.
 AS_GEMMA3 = (
@@ -95,8 +106,9 @@ def weights():
     """The GGUF file, which Ollama makes from the published weights when it creates "smol"."""
     manifest = HOME / "models/manifests/registry.ollama.ai/library/smol/latest"
     if not manifest.exists():
-        wanted = ["*.json", "model.safetensors", "merges.txt"]
-        folder = snapshot_download(MODEL, allow_patterns=wanted, local_dir=HOME / "weights")
+        folder = HOME / "weights"
+        for name in _PUBLISHED_FILES:
+            hf_hub_download(MODEL, name, local_dir=folder)
         (HOME / "Modelfile").write_text(_MODELFILE.format(weights=folder))
         with _ollama(_CONVERTER) as server:
             create = [_program(_CONVERTER), "create", "smol", "--file", HOME / "Modelfile"]
