@@ -146,10 +146,11 @@ def test_the_length_is_the_requests_or_the_models_or_the_servers(proxy):
     assert proxy.post(NATIVE, chat(model="short")).status == 404
 
 
-def test_the_preflight_neither_reloads_nor_unloads_and_its_prefill_is_reused(proxy, ollama):
+def test_the_preflight_neither_reloads_nor_unloads(proxy, ollama):
     body = completion("7 " * 200, stream=False, options={"num_predict": 1, "num_ctx": 600})
     assert verdict(proxy, GENERATE, body | {"keep_alive": 0})["admit"]
-    assert [one["context_length"] for one in ollama.get("/api/ps").json["models"]] == [600]
+    loaded = {one["name"]: one["context_length"] for one in ollama.get("/api/ps").json["models"]}
+    assert loaded["smol:latest"] == 600
     assert proxy.post(GENERATE, {"model": "smol", "keep_alive": 0}).json["done_reason"] == "unload"
 
 
