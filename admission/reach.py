@@ -22,14 +22,14 @@ async def find_unread(
 ) -> list[Unread]:
     """`template` changes when the model's template may have, while the server stays the same."""
     found = []
-    for skeleton in (one for one in skeletons if one.markers):
+    for skeleton in (one for one in skeletons if one.marker_count):
         shape = endpoint.api.name, template, skeleton.digest
         ask = partial(_render, endpoint, skeleton, caller)
         found += skeleton.unread(await endpoint.identity.shapes.learn(shape, ask))
     return found
 
 
-async def _render(endpoint: Endpoint[Prompt], skeleton: Skeleton, caller: Caller) -> bytes:
+async def _render(endpoint: Endpoint[Prompt], skeleton: Skeleton, caller: Caller) -> frozenset[int]:
     assert endpoint.show
     size = len(skeleton.payload)
     read = partial(workers.run, size, lambda: endpoint.read(endpoint.parse(skeleton.payload, "")))

@@ -69,7 +69,7 @@ def test_bodies(raw):
             fingerprint.what_is_said(body, FIELDS)
         )
         for skeleton in skeletons(body, FIELDS[:5], Allowance()):
-            assert len(skeleton.unread(skeleton.missing_from(""))) >= skeleton.markers
+            assert len(skeleton.unread(skeleton.missing_from(""))) >= skeleton.marker_count
 
 
 @EXAMPLES

@@ -14,7 +14,7 @@ from tests.support import agents
 from tests.support.inprocess import run, soon
 from tests.support.proxy import Endpoint
 from tests.support.requests import CHAT, chat
-from tests.support.sweep import ALLOW_ALL, sweep
+from tests.support.sweep import ALLOW_ALL, ALLOW_TOOLS, sweep
 from tests.support.unread import JINJA, ON_LLAMA_CPP, ON_VLLM, check_verdict, said, talk
 
 ASK = said("user", "Well?")
@@ -57,7 +57,7 @@ async def test_what_llama_cpp_drops(serve, start, case):
     ],
     ids=range(6),
 )
-async def test_each_text_is_read_or_refused_or_named(serve, start, make, path):
+async def test_each_text_is_read_or_refused_or_no_loss(serve, start, make, path):
     server = start.server(make())
     proxies = [Endpoint((await serve(server, *flags)).url) for flags in ((), ALLOW_ALL)]
     outcomes = await asyncio.to_thread(sweep, server, *proxies, path, range(12))
@@ -69,7 +69,7 @@ async def test_a_shape_costs_one_small_call_and_then_none(serve, vllm):
         body = agents.openai_agent([text * 1000]) | {"seed": len(text), "user": text}
         return json.dumps(body).replace("call_0", called).encode()
 
-    proxy = await serve(vllm)
+    proxy = await serve(vllm, *ALLOW_TOOLS)
     for text, called in ("a ", "call_1"), ("Other. ", "call_2"):
         assert (await proxy.post(CHAT, history(text, called))).status == 200
     (asked,) = renderings(vllm)
@@ -96,21 +96,64 @@ async def test_a_refusal_says_what_to_do_and_the_flag_admits_it(serve, vllm):
 async def test_unread_places_are_in_the_header_the_log_a_metric_and_the_report(
     serve, vllm, tmp_path
 ):
-    proxy = await serve(vllm, "--ledger", ledger := tmp_path / "run.jsonl")
+    proxy = await serve(vllm, *ALLOW_TOOLS, "--ledger", ledger := tmp_path / "run.jsonl")
     assert "X-Admission-Unread" not in (await proxy.post(CHAT, chat())).headers
     reply = await proxy.post(CHAT, agents.openai_agent())
-    assert reply.headers["X-Admission-Unread"] == "name,tools"
+    assert reply.headers["X-Admission-Unread"] == "name,tool_calls,tools"
     await soon(lambda: len(proxy.events("request")) == 2)
-    assert proxy.events("request")[1]["unread"] == ["name", "tools"]
+    assert proxy.events("request")[1]["unread"] == ["name", "tool_calls", "tools"]
     assert await proxy.metric("admission_unread_total", place="tools") == 1
     found = json.loads((await asyncio.to_thread(run, "report", ledger, "--json")).stdout)
-    assert (found["ok"], found["unread"]) == (True, {"name": 1, "tools": 1})
+    assert (found["ok"], found["unread"]) == (True, {"name": 1, "tool_calls": 1, "tools": 1})
 
 
 def test_check_names_them(vllm):
     rows = json.dumps(DOCUMENTS).encode()
     done = run("check", "-", "--json", "--upstream", vllm.url, stdin=rows)
     assert (done.returncode, json.loads(done.stdout)["unread"]) == (1, ["documents"])
+
+
+def test_check_refuses_a_row_whose_tools_are_unread_and_names_them(vllm):
+    row = json.dumps(agents.openai_agent(results=())).encode()
+    done = run("check", "-", "--upstream", vllm.url, stdin=row)
+    assert done.returncode == 1
+    assert "line 1: truncation_refused: This model or server never shows `tools[0]" in done.stdout
+
+
+def test_a_run_whose_tools_are_unread_is_not_whole(vllm):
+    body = json.dumps(agents.openai_agent(results=()) | {"tool_choice": "required"})
+    done = run("run", *vllm.flags, "--", "curl", "-so", "/dev/null", "{url}" + CHAT, "-d", body)
+    assert (done.returncode, "truncation_refused" in done.stdout) == (1, True)
+    assert not vllm.received(CHAT)
+
+
+async def test_a_refusal_names_every_place_that_the_flag_needs(proxy):
+    refused = await proxy.post(CHAT, agents.openai_agent())
+    assert refused.message.endswith("--allow-unread tool_calls,tools.")
+
+
+@pytest.mark.parametrize("spell", [str, json.dumps, repr])
+async def test_a_description_is_found_in_a_message_however_it_was_pasted(proxy, spell):
+    description = 'The "größe",\nin metres.'
+    schema = {"name": "a", "schema": {"type": "integer", "description": description}}
+    wanted = {"type": "json_schema", "json_schema": schema}
+    assert (await proxy.post(CHAT, chat(spell(description), response_format=wanted))).status == 200
+    assert (await proxy.post(CHAT, chat("The size?", response_format=wanted))).status == 422
+
+
+async def test_a_keyword_is_told_from_a_property_of_the_same_name(proxy):
+    async def admits(schema):
+        wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return (await proxy.verdict(CHAT, chat(response_format=wanted)))["admit"]
+
+    assert await admits({"default": {"description": "Sample data."}})
+    assert await admits({"properties": {"description": {"type": "string"}}})
+    assert not await admits({"properties": {"default": {"description": "Written for the model."}}})
+
+
+async def test_a_deferred_tool_may_go_unread(proxy):
+    tool = {"name": "later", "description": "Not yet.", "input_schema": {}, "defer_loading": True}
+    assert (await proxy.verdict("/v1/messages", chat(tools=[tool], max_tokens=1)))["admit"]
 
 
 async def test_a_batch_names_the_conversation(proxy):
@@ -139,7 +182,10 @@ async def test_a_skeleton_that_the_server_rejects_lets_nothing_through(serve, st
 
 
 def test_doctor_says_what_is_unread_or_that_it_cannot_tell(start, vllm):
-    unread = "note template   the model never sees: documents, tools, names, past reasoning\n"
+    unread = (
+        "the model never sees: documents, tools, past tool calls, descriptions in a schema, "
+        "names, past reasoning\n"
+    )
     assert unread in run("doctor", *vllm.flags).stdout
     assert "offers no way to find out" in run("doctor", *start.server(Generic(512)).flags).stdout
 

@@ -4,57 +4,70 @@ from admission.core.errors import Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Finding, Server
+from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
 from admission.gate import Gate, Request
 from admission.tokenizer.probes import PROBE_TOOLS
 from admission.wire.apis import CHAT
 
 _ASK = {"role": "user", "content": "Why?"}
+_REPLY = {"role": "assistant", "content": "So."}
+_ASK_AGAIN = {"role": "user", "content": "And?"}
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "42"}
+_THOUGHT = _REPLY | {"reasoning": "Hm.", "reasoning_content": "Hm."}
+_SCHEMA = {"name": "size", "schema": {"type": "integer", "description": "In metres."}}
+_FORMAT = {"type": "json_schema", "json_schema": _SCHEMA}
 
 
-def _chat(*turns: tuple[str, str] | JsonObject, **fields: object) -> JsonObject:
-    said = [one if isinstance(one, dict) else {"role": one[0], "content": one[1]} for one in turns]
-    return {"messages": said, "max_tokens": 1, **fields}
+def _chat(*messages: JsonObject, **fields: object) -> JsonObject:
+    return {"messages": list(messages), "max_tokens": 1, **fields}
 
 
+def _told(role: str) -> JsonObject:
+    return {"role": role, "content": "Be brief."}
+
+
+_WITH_TOOLS = _chat(_ASK, tools=PROBE_TOOLS[1:])
+# Each kind of text by its name in a sentence, with its place and a chat that holds it.
 _SAMPLES = {
-    "a system message": _chat(("system", "Be brief."), _ASK),
-    "a later system message": _chat(_ASK, ("assistant", "So."), ("system", "Go."), ("user", "Hm")),
-    "developer messages": _chat(("developer", "Be brief."), _ASK),
-    "documents": _chat(_ASK, documents=[{"text": "It rained."}]),
-    "tools": _chat(_ASK, tools=PROBE_TOOLS[1:]),
-    "names": _chat(_ASK | {"name": "Ada"}),
-    "past reasoning": _chat(
-        _ASK,
-        {"role": "assistant", "content": "So.", "reasoning": "Hm.", "reasoning_content": "Hm."},
-        ("user", "And?"),
-    ),
+    "a system message": (Place.SYSTEM, _chat(_told("system"), _ASK)),
+    "a later system message": (Place.SYSTEM, _chat(_ASK, _REPLY, _told("system"), _ASK_AGAIN)),
+    "developer messages": (Place.DEVELOPER, _chat(_told("developer"), _ASK)),
+    "documents": (Place.DOCUMENTS, _chat(_ASK, documents=[{"text": "It rained."}])),
+    "tools": (Place.TOOLS, _WITH_TOOLS),
+    "past tool calls": (Place.TOOL_CALLS, _chat(_ASK, _CALLS, _RESULT)),
+    "tool results": (Place.TOOL_RESULTS, _chat(_ASK, _CALLS, _RESULT)),
+    "descriptions in a schema": (Place.SCHEMA, _chat(_ASK, response_format=_FORMAT)),
+    "names": (Place.NAME, _chat(_ASK | {"name": "Ada"})),
+    "past reasoning": (Place.REASONING, _chat(_ASK, _THOUGHT, _ASK_AGAIN)),
 }
-_RESULTS = _chat(_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT)
 
 
 async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Finding]:
+    """Make `doctor`'s line on the template. There is none for a model that takes no chat."""
     if not server.shows_prompts:
         text = f"{server.title} offers no way to find out what text its template leaves out"
         return [Finding("note", "template", text)]
-    unread, rendered = [], False
-    for name, sample in (_SAMPLES | {"tool results": _RESULTS}).items():
+    unread = []
+    takes_chats = False
+    for name, (place, sample) in _SAMPLES.items():
         verdict = await _judge(gate, model | sample)
-        is_lost = isinstance(verdict, Refuse) and verdict.refusal.code is Code.TRUNCATION_REFUSED
-        unread += [name] if is_lost or (verdict.unread and sample is not _RESULTS) else []
-        rendered |= bool(verdict.count)
-    if not unread:
-        return [
-            Finding("ok", "template", "it leaves out none of the usual kinds of text")
-        ] * rendered
-    return [Finding("note", "template", f"the model never sees: {', '.join(unread)}")]
+        if place in verdict.unread:
+            unread.append(name)
+        if verdict.count:
+            takes_chats = True
+    if unread:
+        return [Finding("note", "template", f"the model never sees: {', '.join(unread)}")]
+    if takes_chats:
+        return [Finding("ok", "template", "it leaves out none of the usual kinds of text")]
+    return []
 
 
 async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
     """The server's reason, if it rejects a chat that has tools."""
-    verdict = await _judge(gate, model | _SAMPLES["tools"])
+    verdict = await _judge(gate, model | _WITH_TOOLS)
     if isinstance(verdict, Refuse) and verdict.refusal.code is Code.INVALID_REQUEST:
         cure = "Choose a model whose chat template takes them."
         return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {cure}"

@@ -40,7 +40,10 @@ class Facts:
         return fact if time.monotonic() < expiry else default
 
     def put(self, key: Hashable, fact: object) -> None:
-        self._facts[key] = fact, math.inf if fact else time.monotonic() + NEGATIVE_SECONDS
+        self._facts[key] = (
+            fact,
+            math.inf if fact or fact == frozenset() else time.monotonic() + NEGATIVE_SECONDS,
+        )
         if len(self._facts) > self._most:
             del self._facts[next(iter(self._facts))]
 

@@ -21,6 +21,8 @@ class Place(StrEnum):
     INSTRUCTION = "instruction"
     OTHER = "other"
     TOOLS = "tools"
+    TOOL_CALLS = "tool_calls"
+    SCHEMA = "schema"
     REASONING = "reasoning"
     NAME = "name"
 
@@ -29,34 +31,49 @@ class Unread(NamedTuple):
     place: Place
     # Its path in the body, such as messages[2].
     path: str
+    # It is false for a text that nobody will miss, such as the model's own past reasoning.
+    is_loss: bool
 
 
-# Clients send these with every turn, whatever the model.
-_ALWAYS_ADMITTED = (Place.TOOLS, Place.REASONING, Place.NAME)
-_CURES = {
+_ADVICE = {
     Place.SYSTEM: "Put the text in one system message at the start, or in a user message",
     Place.DEVELOPER: "Send it in the role `system`",
     Place.TOOL_RESULTS: "Use a model whose template prints tool results in the role `tool`",
     Place.IMAGES: "Use a model that can see images, and send each in this API's own form",
     Place.SUFFIX: "Use a model and a route that fill in the middle, or leave it out",
     Place.INSTRUCTION: "Put it in the query",
+    Place.TOOLS: (
+        "Use a model whose template prints tools, and put any text that it still leaves out "
+        "in the description of a plain function"
+    ),
+    Place.TOOL_CALLS: "Use a model whose template prints every past tool call",
+    Place.SCHEMA: (
+        "A schema only constrains the form of the answer, so put the schema or its descriptions "
+        "in a message too"
+    ),
+    Place.NAME: "Put each speaker's name in the message's `content`, in place of `name`",
 }
+_USUAL_ADVICE = "Put the text in the `content` of a user message, as one string"
 
 
 def places(unread: Sequence[Unread]) -> tuple[Place, ...]:
-    return tuple(sorted({one.place for one in unread}))
+    return tuple(sorted({text.place for text in unread}))
 
 
 def check_unread(unread: Sequence[Unread], allowed: Collection[Place]) -> None:
-    if not (lost := [one for one in unread if one.place not in (*_ALWAYS_ADMITTED, *allowed)]):
+    """Raise if any unread text is a loss that no flag has accepted."""
+    lost = [text for text in unread if text.is_loss and text.place not in allowed]
+    if not lost:
         return
-    place, path = lost[0]
-    others = len({one.path for one in lost}) - 1
-    more = f" The same goes for {others} more of the request's texts." if others else ""
-    cure = _CURES.get(place, "Put the text in the `content` of a user message, as one string")
-    raise Refusal(
-        Code.TRUNCATION_REFUSED,
-        f"This model or server never shows `{path}` to the model, so it would go unread.{more} "
-        f"{cure}. To accept the loss, start the proxy with --allow-unread {place}.",
-        param=path,
+    first = lost[0]
+    message = (
+        f"This model or server never shows `{first.path}` to the model, so it would go unread."
     )
+    others = len({text.path for text in lost}) - 1
+    if others:
+        message += f" The same goes for {others} more of the request's texts."
+    advice = _ADVICE.get(first.place, _USUAL_ADVICE)
+    # Naming every place saves a second restart of the proxy.
+    lost_places = ",".join(dict.fromkeys(text.place for text in lost))
+    message += f" {advice}. To accept the loss, start the proxy with --allow-unread {lost_places}."
+    raise Refusal(Code.TRUNCATION_REFUSED, message, param=first.path)

@@ -1,252 +1,298 @@
-"""A request's skeleton: the same structure, with a short marker in place of each distinct text.
+"""A request's skeleton: the same request, with a short marker in the position of each text.
 
-A server that renders it shows which texts reach the prompt, however long they really are.
+A server or its chat template can leave a text out of the prompt. No count shows that, since the
+count and the reported usage both leave the text out. So the server is asked to render the skeleton:
+
+    request    {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", ...}]}
+    skeleton   {"messages": [{"role": "system", "content": "zq0qz"}, {"role": "user", ...}]}
+    rendered   "User: zq1qz Assistant:"
+
+Marker 0 did not come out, so the system message is unread. Equal texts share a marker, since a
+text that is read anywhere is not lost. Requests that differ only in their words have the same
+skeleton, so what was found for one holds for all of them.
+
+This module makes skeletons and reads their renderings. It calls no server, and keeps no text.
 """
 
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from admission.core.errors import invalid
 from admission.core.job import Allowance
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import MAX_TEXTS
 from admission.core.unread import Place, Unread
-from admission.tokenizer.messages import BILLING_HEADER
-
-# The keys and indexes that lead to a value.
-Path = tuple[str | int, ...]
+from admission.wire.texts import NAME_KEYS, Path, Text, TextWalk
 
 # Lower-case letters and digits come through any tokenizer, and suit the name of a tool.
 _MARKER = re.compile(r"zq(\d{1,9})qz")
 _BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
-_LONGEST_BILLING_HEADER = 300
 
 # A client may send these to any API, in the belief that the model will read them.
 _FIELDS = {
-    **dict.fromkeys(("system", "instructions"), Place.SYSTEM),
-    **dict.fromkeys(("tools", "functions"), Place.TOOLS),
-    **{place.value: place for place in (Place.DOCUMENTS, Place.IMAGES, Place.SUFFIX)},
+    "system": Place.SYSTEM,
+    "instructions": Place.SYSTEM,
+    "tools": Place.TOOLS,
+    "functions": Place.TOOLS,
+    "documents": Place.DOCUMENTS,
+    "images": Place.IMAGES,
+    "suffix": Place.SUFFIX,
 }
-# They shape no prompt, and would make every request's skeleton a new one.
+# Each of these gives the form of the answer, on some API or server.
+_SCHEMA_FIELDS = (
+    "response_format",
+    "text",
+    "format",
+    "output_config",
+    "output_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_json",
+    "json_schema",
+)
+# These shape no prompt, and would make every request's skeleton a new one.
 _SAMPLING = re.compile(
     r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
     r"|user|\w*metadata|\w+_id|prompt_cache_key|cache_salt|context|logit_bias"
 )
-# The same goes for these, but without them Ollama would load the model anew.
-_LOADING = ("options", "keep_alive")
-
-_ROLES = {
-    **{
-        place.value: place for place in (Place.SYSTEM, Place.DEVELOPER, Place.USER, Place.ASSISTANT)
-    },
-    **dict.fromkeys(("tool", "function", "ipython"), Place.TOOL_RESULTS),
-}
-# The place of an item or a part, by the first of these that its type matches.
-_TYPES = [
-    (re.compile(pattern), place)
-    for pattern, place in (
-        ("reasoning|thinking", Place.REASONING),
-        ("image", Place.IMAGES),
-        ("document|file|search_result$", Place.DOCUMENTS),
-        ("_call$|tool_use|tools$|tool_(reference|addition|removal|search_output)", Place.TOOLS),
-        ("_call_output$|tool_result", Place.TOOL_RESULTS),
-    )
-]
-# The keys of a message or a text part that hold text, with its place if that is not the holder's.
-_TEXT_KEYS = {
-    **dict.fromkeys(("content", "text", "refusal", "output", "data"), None),
-    **dict.fromkeys(("reasoning", "reasoning_content", "reasoning_details"), Place.REASONING),
-    **dict.fromkeys(("tool_calls", "function_call", "tools"), Place.TOOLS),
-    **dict.fromkeys(("name", "tool_name"), Place.NAME),
-    "thinking": Place.REASONING,
-    "images": Place.IMAGES,
-}
-_TEXT_TYPES = ("text", "input_text", "output_text")
-# In any other object, each string is text unless its key is one of these.
-_STRUCTURE = {"role", "type", "status", "execution", "media_type", "detail", "format", "syntax"}
-_STRUCTURE |= {"$ref", "$schema", "required", "pattern", "allowed_callers"}
-_NOTES_ON_TOOLS = {"cache_control", "parsed_arguments"}
-_NOTES = {"annotations", "citations", "logprobs", "uuid", *_NOTES_ON_TOOLS}
-_ARGUMENTS = ("arguments", "input")
+# These shape no prompt either, but without them Ollama would load the model anew to render.
+_LOADING_FIELDS = ("options", "keep_alive")
+_MESSAGE_PLACES = (Place.SYSTEM, Place.DEVELOPER, Place.USER, Place.ASSISTANT, Place.TOOL_RESULTS)
+# The search for descriptions in messages reads at most this many characters in all.
+_MOST_CHARACTERS_SEARCHED = 256_000_000
 
 
+class _Marked(NamedTuple):
+    """Where one text stood."""
+
+    number: int
+    place: Place
+    path: Path
+    # Whether the user would lose anything if it went unread.
+    is_needed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Skeleton:
-    def __init__(self, body: JsonObject, fields: Sequence[str], within: int | None = None) -> None:
-        """`within` is the index of the one conversation that is left of a batch."""
-        self._numbers: dict[str, int] = {}
-        self._ids: dict[str, str] = {}
-        self._pieces: list[tuple[int, Place, Path]] = []
-        self._within = within
-        made = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
-        for field in dict.fromkeys((*fields, *_FIELDS)):
-            if given := made.get(field):
-                # Each plain text in a list is a prompt of its own, so one stands for all.
-                is_batch = isinstance(given, list) and not isinstance(given[0], dict)
-                is_batch &= field in fields and field != "images" and "messages" not in body
-                place = Place.INSTRUCTION if field == "instruction" else Place.USER
-                kept = given[:1] if is_batch else given
-                made[field] = self._walk(kept, _FIELDS.get(field, place), (field,))
-        if isinstance(made.get("tool_choice"), dict):
-            made["tool_choice"] = self._named_as_marked(made["tool_choice"])
-        self.payload = encode(made)
-        shape = {key: value for key, value in made.items() if key not in _LOADING}
-        self.digest = hashlib.sha256(self.payload if shape == made else encode(shape)).digest()
-        self.markers = len(self._numbers)
-        self.places = {place for _, place, _ in self._pieces}
-        # The bytes that it holds, and that rendering it will.
-        self.weight = 8 * len(self.payload) + 200 * len(self._pieces)
-        del self._numbers, self._ids  # they hold the texts
+    # The body that the server is asked to render.
+    payload: bytes
+    # It is the same for all skeletons that render alike.
+    digest: bytes
+    marker_count: int
+    marked: Sequence[_Marked]
+    # Which conversation of a batch it stands for.
+    batch_index: int | None
 
-    def missing_from(self, rendered: str) -> bytes:
-        """A flag for each marker. `rendered` may be tokens, with their own marks between them."""
-        shown = set(map(int, _MARKER.findall(_BETWEEN_TOKENS.sub("", rendered.lower()))))
-        return bytes(number not in shown for number in range(self.markers))
+    @property
+    def places(self) -> set[Place]:
+        return {marked.place for marked in self.marked}
 
-    def unread(self, missing: bytes) -> list[Unread]:
-        lost = (piece for piece in self._pieces if missing[piece[0]])
-        return [Unread(place, self._spelled(path)) for _, place, path in lost]
+    @property
+    def weight(self) -> int:
+        """The bytes of memory that it holds, and that rendering it will."""
+        return 8 * len(self.payload) + 200 * len(self.marked)
 
-    def _walk(self, value: Any, place: Place, path: Path) -> Any:
-        if isinstance(value, str):
-            return self._text(value, place, path)
-        if isinstance(value, dict):
-            return self._object(value, place, path)
-        if not isinstance(value, list):
-            return value
-        if value and isinstance(value[0], int):  # token ids
-            return value[:1]
-        return [self._walk(item, place, (*path, at)) for at, item in enumerate(value)]
+    def missing_from(self, rendered: str) -> frozenset[int]:
+        """Give the markers that did not come out. `rendered` may be a list of tokens, joined."""
+        letters = _BETWEEN_TOKENS.sub("", rendered.lower())
+        shown = {int(number) for number in _MARKER.findall(letters)}
+        return frozenset(range(self.marker_count)) - shown
 
-    def _object(self, given: JsonObject, outer: Place, path: Path) -> JsonObject:
-        place, is_plain = _classify(given, outer)
-        is_tool = place is Place.TOOLS
-        left_out = _NOTES_ON_TOOLS if is_tool else _NOTES
-        made: JsonObject = {}
-        for key, value in given.items():
-            name = key.lower()  # Ollama takes a key in any case
-            if name in left_out:
-                continue
-            kind = type(value)
-            if kind is bool or (name in _STRUCTURE and kind is not dict):
-                made[key] = value
-            elif kind is str and (name == "id" or name.endswith("_id")):
-                # Mistral takes only nine letters and digits.
-                made[key] = self._ids.setdefault(value, str(len(self._ids)).zfill(9))
-            elif name == "signature" or (is_plain and name not in _TEXT_KEYS):
-                if kind is str:
-                    made[key] = "x"
-            elif is_tool and name in _ARGUMENTS and path[-1] != "properties":
-                made[key] = self._arguments(value, (*path, key), is_json=name == "arguments")
-            else:
-                inner = (_TEXT_KEYS[name] if is_plain else None) or place
-                made[key] = value and self._walk(value, inner, (*path, key))
-        return made
-
-    def _arguments(self, value: Any, path: Path, *, is_json: bool) -> Any:
-        """They keep their form, since a server may read only an object."""
-        is_encoded = is_json and isinstance(value, str)
-        try:
-            parsed = json.loads(value) if is_encoded else value
-        except (ValueError, RecursionError):
-            return self._mark(value, Place.TOOLS, path)
-        if parsed:
-            marker = self._mark(value if isinstance(value, str) else str(value), Place.TOOLS, path)
-            parsed = {"a": marker} if isinstance(parsed, dict) else marker
-        return json.dumps(parsed) if is_encoded else parsed
-
-    def _text(self, text: str, place: Place, path: Path) -> str:
-        """What a server or a template looks for inside a text is kept."""
-        if text.startswith(BILLING_HEADER):
-            line, newline, rest = text.partition("\n")
-            long = self._mark(line, place, path) if len(line) > _LONGEST_BILLING_HEADER else ""
-            return f"{BILLING_HEADER}: {long}{newline}{self._mark(rest, place, path)}"
-        if place is Place.ASSISTANT and "</think>" in text:
-            thought, end, said = text.rpartition("</think>")
-            start = "<think>" * thought.lstrip().startswith("<think>")
-            thought = self._mark(thought.replace(start, "", 1), Place.REASONING, path)
-            return f"{start}{thought}{end}{self._mark(said, place, path)}"
-        is_url = text.startswith("data:") and place is Place.IMAGES
-        return "data:image/png;base64," * is_url + self._mark(text, place, path)
-
-    def _mark(self, text: str, place: Place, path: Path) -> str:
-        if not (said := text.strip()):
-            return text[:1]
-        if len(self._pieces) >= MAX_TEXTS:
-            raise invalid(
-                f"The request has more than {MAX_TEXTS} separate texts, which is the limit."
-            )
-        number = self._numbers.setdefault(said, len(self._numbers))
-        self._pieces.append((number, place, path))
-        return f"zq{number}qz"
-
-    def _named_as_marked(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: v if k == "type" else self._named_as_marked(v) for k, v in value.items()}
-        is_marked = isinstance(value, str) and value in self._numbers
-        return f"zq{self._numbers[value]}qz" if is_marked else value
+    def unread(self, missing: frozenset[int]) -> list[Unread]:
+        """List the texts whose markers are missing."""
+        return [
+            Unread(marked.place, self._spelled(marked.path), marked.is_needed)
+            for marked in self.marked
+            if marked.number in missing
+        ]
 
     def _spelled(self, path: Path) -> str:
-        field, *steps = path[:-1] if path[1:] and path[-1] in ("content", "text") else path
-        if self._within is not None and steps[:1] == [0] and field in ("messages", "input"):
-            steps[0] = self._within
-        spelled = (f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
-        return f"{field}{''.join(spelled)}"[:200]
-
-
-def _classify(given: JsonObject, outer: Place) -> tuple[Place, bool]:
-    """An object's place, and whether it is plain: a message, a text part or a tool's result.
-
-    Those may carry any metadata, so only the keys that are known to hold text count in them.
-    """
-    if outer is Place.TOOLS:
-        return outer, False
-    named = {key.lower(): value for key, value in given.items()}
-    role, kind = named.get("role"), named.get("type")
-    place = _ROLES.get(role.lower(), Place.OTHER) if isinstance(role, str) else outer
-    if kind in _TEXT_TYPES or (isinstance(role, str) and kind in (None, "message")):
-        return place, True
-    typed = _place_of_type(str(kind)[-50:])
-    return typed or place, typed is Place.TOOL_RESULTS
-
-
-@lru_cache(maxsize=64)
-def _place_of_type(kind: str) -> Place | None:
-    return next((place for pattern, place in _TYPES if pattern.search(kind)), None)
+        """Write a path as a client's developer would, such as messages[2]."""
+        field, *steps = path
+        if steps and steps[-1] in ("content", "text"):
+            steps.pop()
+        if self.batch_index is not None and field in ("messages", "input") and steps:
+            steps[0] = self.batch_index
+        spelled = str(field)
+        for step in steps:
+            spelled += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
+        return spelled[:200]
 
 
 def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> Iterator[Skeleton]:
-    """One for each conversation, so that those of one shape are rendered once."""
+    """Make one skeleton for each conversation, so that those of one shape are rendered once."""
+    batch_field = _batch_field(body, fields)
+    if batch_field is None:
+        yield _make_skeleton(body, fields, None)
+        return
+    # The texts that the conversations share are looked for with the first.
+    without_shared = {
+        key: value
+        for key, value in body.items()
+        if key not in _FIELDS and not _SAMPLING.fullmatch(key)
+    }
+    for index, conversation in enumerate(body[batch_field]):
+        rest = body if index == 0 else without_shared
+        skeleton = _make_skeleton(rest | {batch_field: [conversation]}, fields, index)
+        allowance.spend(len(skeleton.payload))
+        yield skeleton
+
+
+def _batch_field(body: JsonObject, fields: Sequence[str]) -> str | None:
+    """Give the field that holds a list of conversations, if one does."""
     for field in "messages", "input":
         match body.get(field):
-            case [[dict(), *_], *_] as batch if field in fields:
-                # What they share is looked for with the first.
-                later = {
-                    k: v for k, v in body.items() if not (k in _FIELDS or _SAMPLING.fullmatch(k))
-                }
-                for index, one in enumerate(batch):
-                    rest = later if index else body
-                    made = Skeleton(rest | {field: [one]}, fields, index)
-                    allowance.spend(len(made.payload))
-                    yield made
-                return
-    yield Skeleton(body, fields)
+            case [[dict(), *_], *_] if field in fields:
+                return field
+    return None
+
+
+def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | None) -> Skeleton:
+    markers = _Markers()
+    walk = TextWalk(markers.mark)
+    outline = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
+    for field, place in _places_of_fields(fields).items():
+        value = outline.get(field)
+        if not value:
+            continue
+        if field in fields and _is_list_of_prompts(body, field):
+            value = value[:1]  # all are rendered alike
+        outline[field] = walk.copy(value, place, (field,))
+    for field in "tool_choice", "function_call":
+        if isinstance(outline.get(field), dict):
+            outline[field] = markers.with_tool_names_marked(outline[field])
+
+    payload = encode(outline)
+    shape = {key: value for key, value in outline.items() if key not in _LOADING_FIELDS}
+    shape_bytes = payload if len(shape) == len(outline) else encode(shape)
+    needs = _Needs(body, [text for _, text in markers.texts])
+    marked = [
+        _Marked(number, text.place, text.path, needs.must_be_read(text))
+        for number, text in markers.texts
+    ]
+    digest = hashlib.sha256(shape_bytes).digest()
+    return Skeleton(payload, digest, markers.count, marked, batch_index)
+
+
+def _places_of_fields(fields: Sequence[str]) -> dict[str, Place]:
+    places = dict.fromkeys(fields, Place.USER)
+    if "instruction" in places:
+        places["instruction"] = Place.INSTRUCTION
+    return places | _FIELDS | dict.fromkeys(_SCHEMA_FIELDS, Place.SCHEMA)
+
+
+def _is_list_of_prompts(body: JsonObject, field: str) -> bool:
+    value = body[field]
+    if field == "images" or "messages" in body:
+        return False
+    return isinstance(value, list) and not isinstance(value[0], dict)
+
+
+class _Markers:
+    """Hands out the markers of one skeleton."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str | tuple[Place, str], int] = {}
+        # Each text that was marked, after its marker's number.
+        self.texts: list[tuple[int, Text]] = []
+
+    @property
+    def count(self) -> int:
+        return len(self._numbers)
+
+    def mark(self, text: Text) -> str:
+        words = text.words.strip()
+        if not words:
+            return text.words[:1]
+        if len(self.texts) >= MAX_TEXTS:
+            raise invalid(
+                f"The request has more than {MAX_TEXTS} separate texts, which is the limit."
+            )
+        # A printed call does not show that its tool was printed, though the two share a name.
+        is_name = text.path[-1] in NAME_KEYS
+        key = (text.place, words) if is_name else words
+        number = self._numbers.setdefault(key, len(self._numbers))
+        self.texts.append((number, text))
+        return f"zq{number}qz"
+
+    def with_tool_names_marked(self, choice: Any) -> Any:
+        """Copy a `tool_choice`, which must still name a tool that the skeleton has."""
+        if isinstance(choice, list):
+            return [self.with_tool_names_marked(item) for item in choice]
+        if not isinstance(choice, dict):
+            return choice
+        copied = {key: self.with_tool_names_marked(value) for key, value in choice.items()}
+        name = choice.get("name")
+        if isinstance(name, str) and (Place.TOOLS, name) in self._numbers:
+            copied["name"] = f"zq{self._numbers[Place.TOOLS, name]}qz"
+        return copied
+
+
+class _Needs:
+    """Decides which of a request's texts the model must read for the user to lose nothing."""
+
+    def __init__(self, body: JsonObject, texts: list[Text]) -> None:
+        choice = body.get("tool_choice", body.get("function_call"))
+        choice_type = choice.get("type") if isinstance(choice, dict) else choice
+        self._may_call_tools = choice_type != "none"
+        self._names_by_role = defaultdict[str, set[str]](set)
+        for text in texts:
+            if text.role:
+                self._names_by_role[text.role].add(text.words.strip())
+        self._descriptions_in_messages = _descriptions_in_messages(texts)
+
+    def must_be_read(self, text: Text) -> bool:
+        if text.place is Place.REASONING:
+            return False  # the model wrote it, and most templates drop it by design
+        if text.place is Place.TOOLS:
+            return self._may_call_tools and not text.is_deferred
+        if text.place is Place.NAME:
+            return len(self._names_by_role[text.role]) > 1
+        if text.place is Place.SCHEMA:
+            return text.words.strip() not in self._descriptions_in_messages
+        return True
+
+
+def _descriptions_in_messages(texts: list[Text]) -> set[str]:
+    """Find the schema's descriptions that stand in a message too, plainly or in a pasted schema."""
+    descriptions = dict.fromkeys(text.words.strip() for text in texts if text.place is Place.SCHEMA)
+    if not descriptions:
+        return set()
+    messages = "\n".join(text.words for text in texts if text.place in _MESSAGE_PLACES)
+    most_searched = _MOST_CHARACTERS_SEARCHED // (len(messages) + 1)
+    found = set()
+    for description in list(descriptions)[:most_searched]:
+        spellings = {
+            description,
+            json.dumps(description)[1:-1],
+            json.dumps(description, ensure_ascii=False)[1:-1],
+            repr(description)[1:-1],
+        }
+        if any(spelling in messages for spelling in spellings):
+            found.add(description)
+    return found
 
 
 def with_media_as_text(messages: list[JsonObject]) -> list[JsonObject]:
-    """For a skeleton's chat, whose images are markers. A server fails if it cannot place one."""
+    """Turn a skeleton's images into text parts. They are markers, which no server could decode."""
+    copied = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            message = message | {"content": [_media_as_text(part) for part in content]}
+        copied.append(message)
+    return copied
 
-    def as_text(part: Any) -> Any:
-        kind = part.get("type", "image_url") if isinstance(part, dict) else None
-        is_media = isinstance(kind, str) and re.search("image|audio|video", kind) and kind in part
-        return {"type": "text", "text": json.dumps(part[kind])} if is_media else part
 
-    return [
-        one | {"content": list(map(as_text, one["content"]))}
-        if isinstance(one.get("content"), list)
-        else one
-        for one in messages
-    ]
+def _media_as_text(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    kind = part.get("type", "image_url")
+    if isinstance(kind, str) and re.search("image|audio|video", kind) and kind in part:
+        return {"type": "text", "text": json.dumps(part[kind])}
+    return part

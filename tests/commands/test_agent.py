@@ -77,8 +77,8 @@ async def test_developer_becomes_system_only_where_that_gets_it_read(serve, star
     reply = await proxy.post(CHAT, TOLD)
     assert (reply.status, reply.headers["X-Admission-Rewrote"]) == (200, "developer-as-system")
     assert [one["role"] for one in ollama.received(CHAT)[-1].json["messages"]] == ["system", "user"]
-    codex = await proxy.verdict("/v1/responses", agents.codex(history=False))
-    assert (codex["admit"], codex["unread"]) == (True, ["tools"])
+    codex = await proxy.verdict("/v1/responses", agents.codex(history=False) | {"tools": []})
+    assert (codex["admit"], codex["unread"]) == (True, [])
 
     reads = await (await serve(vllm, "--developer-as-system")).post(CHAT, TOLD)
     assert ("X-Admission-Rewrote" in reads.headers, vllm.received(CHAT)[-1].json) == (False, TOLD)

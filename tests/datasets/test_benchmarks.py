@@ -7,6 +7,7 @@ import pytest
 from tests.support.inprocess import run
 from tests.support.requests import CHAT_OVERHEAD
 from tests.support.servers import tokens
+from tests.support.sweep import ALLOW_TOOLS
 
 _SKY = {"name": "sky", "description": "Tells the weather.", "parameters": {"type": "object"}}
 _TALKS = [
@@ -26,7 +27,7 @@ _LOOP = r"{% for one in ctxs %}{{ one.text }}\n{% endfor %}{{ q }}"
 def check(vllm, tmp_path):
     def check(name, content, *flags):
         (tmp_path / name).write_text(content)
-        return run("check", tmp_path / name, *vllm.flags, "--json", *flags)
+        return run("check", tmp_path / name, *vllm.flags, *ALLOW_TOOLS, "--json", *flags)
 
     return check
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from admission.core.unread import Place
 
-ADMITTED = {"tools", "reasoning", "name"}
 ALLOW_ALL = ("--allow-unread", ",".join(Place))
+# For a test of counts, under a template that prints no tools.
+ALLOW_TOOLS = ("--allow-unread", "tools,tool_calls,schema")
 _BILL = re.compile(
     r'"(prompt_tokens|input_tokens|prompt_eval_count|cache_read_input_tokens)": ?(\d+)'
 )
@@ -62,7 +63,14 @@ class Maker:
         described = {"type": "string", "description": self.text("tools")}
         given = {"oneOf": [described, {"type": "integer"}]} if self.maybe(0.3) else described
         schema = {"type": "object", "properties": {"at": given}}
-        return {"name": "look", "description": self.text("tools"), schema_key: schema}
+        return {"name": self.text("tools"), "description": self.text("tools"), schema_key: schema}
+
+    def schema(self):
+        described = {"type": "string", "title": "At", "description": self.text("schema")}
+        return {"type": "object", "properties": {"at": described}}
+
+    def answer_format(self):
+        return {"type": "json_schema", "json_schema": {"name": "a", "schema": self.schema()}}
 
     def chat(self, native=False):
         messages, kind = [], None if native else "text"
@@ -72,8 +80,11 @@ class Maker:
             )
             extra = {thought: (0.4, lambda: self.text("reasoning"))}
             if role == "call":
-                given = {"at": self.text("tools")} if native else self.text("tools", '{"at": "{}"}')
-                call = {"id": "call12345", "function": {"name": "look", "arguments": given}}
+                form = "{}" if native else '{"at": "{}"}'
+                given = self.text("tool_calls", form)
+                function = {"name": self.text("tool_calls")}
+                function["arguments"] = {"at": given} if native else given
+                call = {"id": "call12345", "function": function}
                 said = self.text("assistant") if self.maybe(0.5) else ""
                 calls = {"content": said, "tool_calls": [{"type": "function", **call}]}
                 result = {
@@ -83,15 +94,20 @@ class Maker:
                 messages += [{"role": "assistant", **calls, **self.some(**extra)}]
                 messages += [{"role": "tool", **result}]
             else:
-                extra = extra if role == "assistant" else {"name": (0.2, lambda: self.text("name"))}
+                extra = extra if role == "assistant" else {"name": (0.5, lambda: self.text("name"))}
                 messages += [
                     {"role": role, "content": self.content(role, kind), **self.some(**extra)}
                 ]
-        return {"messages": messages, "max_tokens": 1} | self.some(
+        body = {"messages": messages, "max_tokens": 1} | self.some(
             tools=(0.6, lambda: [{"type": "function", "function": self.function()}]),
             documents=(0.15, lambda: [{"text": self.text("documents")}]),
             system=(0.1, lambda: self.text("system")),
         )
+        if native:
+            return body | self.some(format=(0.2, self.schema))
+        if "tools" in body:
+            return body | self.some(tool_choice=(0.2, lambda: "none"))
+        return body | self.some(response_format=(0.4, self.answer_format))
 
     def ollama_chat(self):
         return self.chat(native=True) | {"stream": False, "options": {"num_predict": 1}}
@@ -112,7 +128,8 @@ class Maker:
                 thought = [{"type": "reasoning_text", "text": self.text("reasoning")}]
                 items.append({"type": "reasoning", "id": "r", "summary": [], "content": thought})
             if role == "call":
-                called = {"name": "look", "arguments": self.text("tools", '{"at": "{}"}')}
+                arguments = self.text("tool_calls", '{"at": "{}"}')
+                called = {"name": self.text("tool_calls"), "arguments": arguments}
                 result = {"output": self.content("tool_results", "input_text")}
                 items.append({"type": "function_call", "call_id": "call12345", **called})
                 items.append({"type": "function_call_output", "call_id": "call12345", **result})
@@ -126,8 +143,11 @@ class Maker:
         tools = [{"type": "function", **self.function()}] if self.maybe(0.6) else []
         if self.maybe(0.3):
             inner = [{"type": "function", **self.function()}]
-            tools.append({"type": "namespace", "name": "files", "description": "", "tools": inner})
+            named = {"name": self.text("tools"), "description": ""}
+            tools.append({"type": "namespace", **named, "tools": inner})
         told = self.some(instructions=(0.4, lambda: self.text("system")))
+        if not tools and self.maybe(0.5):
+            told["text"] = {"format": {"type": "json_schema", "name": "a", "schema": self.schema()}}
         return {
             "input": items,
             "max_output_tokens": 1,
@@ -144,7 +164,8 @@ class Maker:
             thoughts = range(self.maybe(0.4) + self.maybe(0.2))
             said = [{"type": "thinking", "thinking": self.text("reasoning")} for _ in thoughts]
             said += [{"type": "text", "text": self.text("assistant")}] if self.maybe(0.5) else []
-            called = {"id": "call12345", "name": "look", "input": {"at": self.text("tools")}}
+            called = {"id": "call12345", "name": self.text("tool_calls")}
+            called["input"] = {"at": self.text("tool_calls")}
             content = self.content("tool_results")
             if isinstance(content, list) and self.maybe(0.4):
                 source = {
@@ -195,6 +216,16 @@ def _paths(value, path=""):
             yield from _paths(item, f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}")
 
 
+def _is_loss(text, request):
+    if text.place == "tools":
+        return request.get("tool_choice") != "none"
+    if text.place == "name":
+        named = [message for message in request["messages"] if "name" in message]
+        (role,) = [message["role"] for message in named if message["name"] is text]
+        return [message["role"] for message in named].count(role) > 1
+    return text.place != "reasoning"
+
+
 def sweep(server, strict, lenient, path, seeds, *, bill=billed, fields=()):
     """`lenient` admits every place. It gives the number of texts that had each outcome."""
     outcomes = Counter()
@@ -209,14 +240,12 @@ def sweep(server, strict, lenient, path, seeds, *, bill=billed, fields=()):
             outcomes["rejected by the server"] += 1
             continue
         unread = [text for text in maker.texts if bill(server, path, body(text)) == base]
-        lost = [text for text in unread if text.place not in ADMITTED]
+        lost = [text for text in unread if _is_loss(text, request)]
         verdict = lenient.post(f"/admission/check{path}", body()).json
         assert verdict["admit"], (verdict, body())
         assert verdict["total_tokens"] == base, (verdict, base, body())
-        # The name of a tool is a text too, which must stay as it is to match its calls.
         places = {text.place for text in unread}
-        assert set(verdict["unread"]) - {"tools"} == places - {"tools"}, (verdict, unread, body())
-        assert "tools" in verdict["unread"] or "tools" not in places, (verdict, unread, body())
+        assert set(verdict["unread"]) == places, (verdict, unread, body())
         refusal = strict.post(f"/admission/check{path}", body()).json
         assert refusal["code"] == ("truncation_refused" if lost else None), (refusal, body())
         if lost:
@@ -225,5 +254,5 @@ def sweep(server, strict, lenient, path, seeds, *, bill=billed, fields=()):
             more = re.search(r"for (\d+) more", refusal["message"])
             assert len(lost) == 1 + int(more[1] if more else 0), (refusal, lost, body())
         read = len(maker.texts) - len(unread)
-        outcomes.update({"read": read, "refused": len(lost), "named": len(unread) - len(lost)})
+        outcomes.update({"read": read, "refused": len(lost), "no loss": len(unread) - len(lost)})
     return outcomes

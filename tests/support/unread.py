@@ -11,6 +11,7 @@ _LONG = "word " * 100
 _FIRST_SYSTEM = "{% if messages[0].role == 'system' %}S: {{ messages[0].content }} {% endif %}"
 JINJA = {
     "own": None,
+    "calls only": "{% for m in messages %}{{ m.content }} {{ m.tool_calls }}{% endfor %}",
     "two roles": _FIRST_SYSTEM + "{% for m in messages %}{% if m.role == 'user' %}"
     "U: {{ m.content }} {% elif m.role == 'assistant' %}"
     "A: {{ m.reasoning_content or '' }} {{ m.content or '' }} {% endif %}{% endfor %}A:",
@@ -62,11 +63,77 @@ _DOCUMENTS = talk(_ASK, documents=[{"title": "a", "text": _LONG}])
 _ONE_OF = {"oneOf": [{"type": "string", "description": _LONG}, {"type": "integer"}]}
 _BILLING = "x-anthropic-billing-header: cc_version=2.1;"
 _NATIVE = "/api/chat"
+_SCHEMA = {"type": "object", "properties": {"size": {"type": "string", "description": _LONG}}}
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": _SCHEMA}}
+_TITLED = {"type": "object", "title": "Barn", "properties": {"size": {"default": "small"}}}
+_TWO_SPEAKERS = talk(said("user", "Up.", name="Ada"), said("user", "Down.", name="Bo"))
 
 # The template, the path, the body and the verdict.
 ON_VLLM = {
     "a name": ("own", CHAT, talk(said("user", "Who?", name="Annabelle")), ["name"]),
-    "past calls": ("own", CHAT, talk(_ASK, _calls(json.dumps({"a": _LONG})), _OK), ["tools"]),
+    "two speakers": ("own", CHAT, _TWO_SPEAKERS, "messages[0].name"),
+    "a name for each role": (
+        "own",
+        CHAT,
+        talk(_ASK | {"name": "Ada"}, said("assistant", name="Bo"), _ASK | {"name": "Ada"}),
+        ["name"],
+    ),
+    "the names of results": (
+        "calls only",
+        CHAT,
+        talk(_ASK, _calls("{}"), _OK | {"name": "save"}, _OK | {"name": "load"}),
+        ["name"],
+    ),
+    "past calls": (
+        "own",
+        CHAT,
+        talk(_ASK, _calls(json.dumps({"a": _LONG})), _OK),
+        "messages[1].tool_calls[0].function.name",
+    ),
+    "a required tool": ("own", CHAT, talk(_ASK, tools=_tool(), tool_choice="required"), "tools[0]"),
+    "a tool that was called": (
+        "calls only",
+        CHAT,
+        talk(_ASK, _calls("{}"), _OK, tools=_tool(description="")),
+        "tools[0].function.name",
+    ),
+    "tools that may not be called": (
+        "own",
+        CHAT,
+        talk(_ASK, tools=_tool(), tool_choice="none"),
+        ["tools"],
+    ),
+    "a schema": ("own", CHAT, talk(_ASK, response_format=_FORMAT), "response_format.json_schema"),
+    "a schema in a message too": (
+        "own",
+        CHAT,
+        talk(said("user", f"Follow {json.dumps(_SCHEMA)}."), response_format=_FORMAT),
+        ["schema"],
+    ),
+    "a schema with only titles": (
+        "own",
+        CHAT,
+        talk(_ASK, response_format=_FORMAT | {"json_schema": {"name": "a", "schema": _TITLED}}),
+        [],
+    ),
+    "a schema in a string": (
+        "own",
+        CHAT,
+        talk(_ASK, structured_outputs={"json": json.dumps(_SCHEMA)}),
+        "structured_outputs.json",
+    ),
+    "a schema on Responses": (
+        "own",
+        "/v1/responses",
+        {"input": "Hi", "text": {"format": {"type": "json_schema", **_FORMAT["json_schema"]}}},
+        "text.format.schema.properties.size.description",
+    ),
+    "a schema on Messages": (
+        "own",
+        "/v1/messages",
+        talk(_ASK, output_config={"format": {"type": "json_schema", "schema": _SCHEMA}}),
+        "output_config.format",
+    ),
     "documents": ("own", CHAT, _DOCUMENTS, "documents[0]"),
     "a system part": (
         "first part",
@@ -99,10 +166,12 @@ ON_VLLM = {
 }
 ON_LLAMA_CPP = {
     "a suffix": ("own", COMPLETIONS, completion("def f(", suffix=_LONG, max_tokens=1), "suffix"),
-    "tools": ("own", CHAT, talk(_ASK, tools=_tool(_LONG)), ["tools"]),
+    "tools": ("own", CHAT, talk(_ASK, tools=_tool(_LONG)), "tools[0]"),
+    "a schema": ("own", CHAT, talk(_ASK, response_format=_FORMAT), "response_format"),
+    "its own field": ("own", "/completion", completion(json_schema=_SCHEMA), "json_schema"),
     "documents": ("own", CHAT, _DOCUMENTS, "documents[0]"),
     "a second system": ("two roles", CHAT, talk(_BRIEF, said("system"), _ASK), "messages[1]"),
-    "a result": ("two roles", CHAT, talk(_ASK, _calls("{}"), _RESULT), "messages[2]"),
+    "a result": ("two roles", CHAT, talk(_ASK, _RESULT), "messages[1]"),
     "reasoning": (
         "two roles",
         CHAT,
@@ -123,10 +192,12 @@ ON_OLLAMA = {
         "agent",
         _NATIVE,
         talk(_ASK, _calls({"a": _LONG}, "So."), _OK),
-        ["tools"],
+        "messages[1].tool_calls[0]",
     ),
     "calls alone": ("agent", _NATIVE, talk(_ASK, _calls({"a": _LONG}), _OK), []),
-    "oneOf": ("agent", _NATIVE, talk(_ASK, tools=_tool(a=_ONE_OF)), ["tools"]),
+    "oneOf": ("agent", _NATIVE, talk(_ASK, tools=_tool(a=_ONE_OF)), "tools[0].function.parameters"),
+    "titles and defaults": ("agent", _NATIVE, talk(_ASK, tools=_tool(a=_TITLED)), []),
+    "a format": ("agent", _NATIVE, talk(_ASK, format=_SCHEMA), "format.properties.size"),
     "a developer": ("agent", CHAT, talk(said("developer"), _ASK), "messages[0]"),
     "a result": ("turns", _NATIVE, talk(_ASK, _LOOKING, said("tool"), _ASK), "messages[2]"),
     "a later system": (

@@ -9,6 +9,7 @@ from tests.support import agents
 from tests.support.faults import FAULTS, MESSAGES, RESPONSES, responses
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
+from tests.support.sweep import ALLOW_TOOLS
 
 CUT = (422, "truncation_refused")
 CUSTOM = {"type": "custom", "name": "patch"}
@@ -32,8 +33,8 @@ def after(**message):
     ],
     ids=range(5),
 )
-async def test_content_that_the_server_would_drop_is_refused_by_name(proxy, vllm, path, body, part):
-    reply = await proxy.post(path, body)
+async def test_content_that_the_server_would_drop_is_refused_by_name(serve, vllm, path, body, part):
+    reply = await (await serve(vllm, *ALLOW_TOOLS)).post(path, body)
     assert (reply.outcome, f"`{part}`" in reply.message) == (CUT, True)
     assert not vllm.received(path)
 
@@ -49,8 +50,10 @@ async def test_content_that_the_server_would_drop_is_refused_by_name(proxy, vllm
     ],
     ids=range(5),
 )
-async def test_tools_that_the_server_would_drop_are_named(proxy, path, body):
-    assert (await proxy.verdict(path, body)).items() >= {"admit": True, "unread": ["tools"]}.items()
+async def test_tools_that_the_server_would_drop_are_refused(proxy, path, body):
+    verdict = await proxy.verdict(path, body)
+    assert verdict["code"] == "truncation_refused"
+    assert verdict["unread"] in (["tools"], ["tool_calls"])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,8 @@ async def test_tools_that_the_server_would_drop_are_named(proxy, path, body):
     ],
     ids=range(5),
 )
-async def test_what_agents_send_is_admitted(proxy, path, body):
+async def test_what_agents_send_is_admitted(serve, vllm, path, body):
+    proxy = await serve(vllm, *ALLOW_TOOLS)
     assert (await proxy.verdict(path, body)).items() >= {"admit": True, "exact": True}.items()
 
 
@@ -93,7 +97,7 @@ async def test_a_tool_search_is_counted_where_the_release_shows_it(serve, vllm, 
 )
 async def test_an_old_release_is_served_with_a_warning(serve, vllm, version, path, body, exact):
     vllm.answer("/version", {"version": version})
-    proxy = await serve(vllm)
+    proxy = await serve(vllm, *ALLOW_TOOLS)
     assert (await proxy.verdict(path, body)).items() >= {"admit": True, "exact": exact}.items()
     assert "older than 0.32" in proxy.events("ready")[0]["warnings"][0]
 

@@ -7,6 +7,7 @@ import pytest
 from tests.support.inprocess import soon
 from tests.support.requests import CHAT, CHAT_OVERHEAD, COMPLETIONS, RECORDED, chat, completion
 from tests.support.servers import words
+from tests.support.sweep import ALLOW_TOOLS
 
 recorded = pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["name"])
 TOO_LONG = words(501)
@@ -24,8 +25,8 @@ def test_the_simulator_bills_what_the_real_vllm_did(vllm, case):
 
 
 @recorded
-async def test_the_proxy_counts_what_the_real_vllm_billed(proxy, case):
-    reply = await proxy.post(case["path"], case["body"])
+async def test_the_proxy_counts_what_the_real_vllm_billed(serve, vllm, case):
+    reply = await (await serve(vllm, *ALLOW_TOOLS)).post(case["path"], case["body"])
     assert (reply.status, reply.total) == (200, case["prompt_tokens"])
     assert "X-Admission-Exact" not in reply.headers
 
