@@ -8,7 +8,7 @@ import pytest
 from admission.testing.simulator import MODEL
 from tests.standins.llamacpp import LlamaCpp
 from tests.standins.ollama import Ollama, prints_everything
-from tests.standins.others import Generic, Sglang
+from tests.standins.others import Generic, KServe, Sglang
 from tests.standins.vllm import Scorer, Vllm
 from tests.support import agents
 from tests.support.inprocess import run, soon
@@ -23,6 +23,13 @@ DOCUMENTS = talk(ASK, documents=[{"text": "SECRET"}])
 
 def renderings(server):
     return [seen for seen in server.seen if b"zq0qz" in seen.body]
+
+
+def gpt_oss(start):
+    server = start.vllm(start=False)
+    server.tokenizer = server.tokenizer.__class__.from_pretrained(MODEL)
+    server.tokenizer.add_tokens(["<|channel|>", "<|constrain|>"])
+    return server.start()
 
 
 def knows_three_roles(messages, tools):
@@ -187,7 +194,15 @@ def test_doctor_says_what_is_unread_or_that_it_cannot_tell(start, vllm):
         "names, past reasoning\n"
     )
     assert unread in run("doctor", *vllm.flags).stdout
-    assert "offers no way to find out" in run("doctor", *start.server(Generic(512)).flags).stdout
+    assert "offers no way to find out" in run("doctor", *gpt_oss(start).flags).stdout
+
+
+@pytest.mark.parametrize(("make", "path"), [(Generic, CHAT), (KServe, f"/openai{CHAT}")])
+async def test_where_the_server_shows_no_prompt_the_tokenizers_template_decides(
+    serve, start, make, path
+):
+    proxy = await serve(start.server(make(8192)))
+    assert (await proxy.post(path, agents.openai_agent())).code == "truncation_refused"
 
 
 async def test_an_image_on_messages_is_counted_without_the_route_that_poisons_a_cache(proxy, vllm):
@@ -204,8 +219,6 @@ async def test_a_full_queue_is_an_overload(proxy, vllm):
 
 
 async def test_gpt_oss_is_known_by_its_tokenizer(serve, start):
-    harmony, body = start.vllm(start=False), agents.codex(history=False)
-    harmony.tokenizer = harmony.tokenizer.__class__.from_pretrained(MODEL)
-    harmony.tokenizer.add_tokens(["<|channel|>", "<|constrain|>"])
-    found = await (await serve(harmony.start())).verdict("/v1/responses", body)
+    proxy = await serve(gpt_oss(start))
+    found = await proxy.verdict("/v1/responses", agents.codex(history=False))
     assert "a server-side tool" in found["message"]

@@ -12,7 +12,7 @@ from admission.backends.probe import Kind, Look
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import POOLING_APIS, Maker
 from admission.backends.vllm.readers import chat, pooling, responses
-from admission.backends.vllm.tokenizing import Tokenizing, as_counted, windows
+from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.audit import Over, Short, audit
 from admission.core.errors import not_ready, uncountable
 from admission.core.job import Caller, Read
@@ -79,15 +79,14 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     tokenizer, models = required_tokenizer(look, why), await look.model_lengths()
     model_len = look.least_length(*models.values())
     counter = await identity.facts.learn("counter", partial(_tested, look, tokenizer))
-    count = Tokenizing(counter, windows(models, model_len, cuts_for_output=True)).count
+    engine = Tokenizing(counter, windows(models, model_len, cuts_for_output=True))
     make = Maker(look.site, identity, Cuts.UNASKED)
-    listed: list[Row] = [make(api, read, count, as_counted) for api, read in READERS.items()]
+    listed: list[Row] = [
+        make(api, read, engine.count, engine.show) for api, read in READERS.items()
+    ]
     listed += apis.HELPERS_AND_THE_REST
-    return unless_disproved(
-        KIND.server(
-            identity, models, *listed, model_len=model_len, counter=counter, shows_prompts=False
-        )
-    )
+    server = KIND.server(identity, models, *listed, model_len=model_len, counter=counter)
+    return unless_disproved(server)
 
 
 async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:

@@ -10,7 +10,7 @@ from admission.backends.probe import Kind, Look
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import Maker
 from admission.backends.vllm.readers import chat
-from admission.backends.vllm.tokenizing import Tokenizing, as_counted, windows
+from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
@@ -45,10 +45,9 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     counters = await identity.facts.learn("counters", partial(_counters, look, tokenizer, names))
     engines = [Tokenizing(one, windows({}, model_len, cuts_for_output=True)) for one in counters]
     make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, apis.CHAT: _read_chat}
-    counted = [
-        make(api, read, partial(_longer, engines), as_counted) for api, read in readers.items()
-    ]
-    known = {"model_len": model_len, "counter": counters[0], "shows_prompts": False}
+    count, show = partial(_longer, engines), engines[0].show
+    counted = [make(api, read, count, show) for api, read in readers.items()]
+    known = {"model_len": model_len, "counter": counters[0]}
     server = KIND.server(
         identity, dict.fromkeys(names), *counted, *apis.HELPERS_AND_THE_REST, **known
     )
