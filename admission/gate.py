@@ -27,7 +27,7 @@ from admission.core.inputs import check_length, check_total, check_truncation, c
 from admission.core.job import Allowance, Caller, Job
 from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
 from admission.core.limits import UNLIMITED, Limits
-from admission.core.output import OutputAsk, OutputLimit, decide_output, write_limit
+from admission.core.output import OutputAsk, OutputLimit, decide_output, least_output, write_limit
 from admission.core.server import Cuts, Endpoint, Measure, Tally
 from admission.core.unread import Place, Unread, check_unread, places
 from admission.core.verdict import Admit, Refuse, Scope, Verdict, summary
@@ -272,8 +272,7 @@ def _apply_rules(
 
     ask = job.output
     generates = job.answers or ask is not None
-    # A limit that is not clamped must fit as it is.
-    needed = (limits.min_output if limits.clamp else ask and ask.tokens) or 0
+    needed = least_output(ask, limits) if ask else 0
     check_length(
         count, limits, generates=generates, param=job.param, name_of=name_of, output=needed
     )

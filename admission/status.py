@@ -11,7 +11,6 @@ from admission.gate import Gate
 # A list of what to show, so that no key can come to be shown by accident.
 _SHOWN_SETTINGS = (
     "default_max_tokens",
-    "excess_max_tokens",
     "allow_unread",
     "max_body_bytes",
     "max_inflight",
@@ -52,6 +51,10 @@ def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]
     return {
         "cap": (cap, CLIENTS_CAP) if clients_cap else given("cap"),
         **{name: given(name) for name in _SHOWN_SETTINGS},
+        "excess_max_tokens": (
+            gate.rules.excess_max_tokens(server.slides),
+            settings.source_of("excess_max_tokens"),
+        ),
         "total_cap": given("total_cap") if settings.total_cap else (cap, "the cap"),
         "max_model_len": given("max_model_len") if given_len else (model_len, server.title),
         "warmup_shapes": ([shape._asdict() for shape in hardware.shapes] or None, hardware.source),

@@ -5,8 +5,9 @@ from admission.config.spyre import read_hardware
 from admission.core.limits import UNLIMITED, Limits, Window
 from admission.core.unread import Place
 
-# An agent must have room for a summary of its history.
-_AGENTS_OUTPUT_SHARE, _AGENTS_MOST_OUTPUT = 16, 2048
+# An answer needs a sixteenth of the context, or this many tokens if that is less.
+_ANSWERS_SHARE = 16
+_ENOUGH_FOR_AN_ANSWER = 2048
 CLIENTS_CAP = "this client's own cap"
 
 
@@ -22,25 +23,32 @@ class Rules:
         cap = UNLIMITED if given == "auto" else given
         return cap, self.settings.total_cap or cap
 
+    def excess_max_tokens(self, slides: bool) -> str:
+        """What is done with an output limit that does not fit: "clamp" or "refuse"."""
+        if self.settings.excess_max_tokens:
+            return self.settings.excess_max_tokens
+        # A server that slides takes any limit, so its clients have never had to lower theirs.
+        return "clamp" if slides else "refuse"
+
     def limits(
         self, window: Window, clients_cap: Cap | None = None, slides: bool = False
     ) -> Limits:
         settings, hardware = self.settings, self.hardware
         cap, total_cap = self.caps(clients_cap)
         model_len = min(window.model_len, settings.max_model_len or UNLIMITED)
-        share = (
-            min(model_len // _AGENTS_OUTPUT_SHARE, _AGENTS_MOST_OUTPUT) if settings.agent else None
-        )
+        min_output = settings.min_output_tokens
+        if min_output is None and (slides or settings.agent):
+            min_output = min(model_len // _ANSWERS_SHARE, _ENOUGH_FOR_AN_ANSWER)
         return Limits(
             cap=cap,
             total_cap=total_cap,
             model_len=model_len,
-            min_output=settings.min_output_tokens or share,
+            min_output=min_output,
             shapes=hardware.shapes,
             block_size=hardware.block_size,
             pooling_len=hardware.pooling_len,
             default_max_tokens=settings.default_max_tokens or window.default_output,
-            clamp=settings.excess_max_tokens == "clamp",
+            clamp=self.excess_max_tokens(slides) == "clamp",
             cap_name=CLIENTS_CAP if clients_cap else "the cap, which --cap sets",
             window=window,
             slides=slides,

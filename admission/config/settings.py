@@ -183,8 +183,10 @@ class Settings(BaseSettings):
     min_output_tokens: Positive | None = _setting(
         None, "TOKENS", "Least output limit to write; below it the prompt is too long"
     )
-    excess_max_tokens: Literal["refuse", "clamp"] = _setting(
-        "refuse", "HOW", "For an output limit that does not fit: refuse or clamp"
+    excess_max_tokens: Literal["refuse", "clamp"] | None = _setting(
+        None,
+        "HOW",
+        "For an output limit that does not fit: refuse, or clamp as on Ollama and llama.cpp",
     )
 
     on_count_mismatch: Literal["withhold", "warn"] = _setting(

@@ -48,6 +48,19 @@ def room(prompt_tokens: int, limits: Limits) -> int:
     return rest
 
 
+def least_output(ask: OutputAsk, limits: Limits) -> int:
+    """The tokens that a prompt must leave for its answer, if the request is to be admitted."""
+    if ask.tokens is not None and not limits.clamp:
+        return max(ask.tokens, 1)
+    return min(limits.min_output or 1, _wanted(ask, limits))
+
+
+def _wanted(ask: OutputAsk, limits: Limits) -> int:
+    if ask.tokens is not None:
+        return max(ask.tokens, 1)
+    return limits.default_max_tokens or ask.unset_means or UNLIMITED
+
+
 def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit | None:
     """The limit to write into a request whose prompt fits, or None to leave it as it is."""
     as_given = OutputLimit(ask.tokens, "copied") if ask.misplaced and ask.tokens else None
@@ -63,8 +76,7 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
             param=ask.floor_param,
             limit=available,
         )
-    wanted = ask.tokens or limits.default_max_tokens or ask.unset_means or UNLIMITED
-    least = min(limits.min_output or 1, wanted)
+    least = least_output(ask, limits)
     if available < least and (ask.tokens is None or limits.clamp):
         detail = (
             f"it has {count.longest} tokens, which leaves {max(available, 0)} for the answer "
@@ -77,7 +89,7 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
         )
         raise overflow(limits.model_len, least - available, detail, None, cure)
     if ask.tokens is None:
-        return OutputLimit(max(min(wanted, available), ask.floor), "filled")
+        return OutputLimit(max(min(_wanted(ask, limits), available), ask.floor), "filled")
     if ask.tokens <= available:
         return as_given
     if limits.clamp:

@@ -199,6 +199,11 @@ class Server:
         return {path: row for path, row in self.routes.items() if isinstance(row, Endpoint)}
 
     @property
+    def slides(self) -> bool:
+        """Whether an answer that is too long pushes the prompt out of the context."""
+        return any(Cuts.BY_SLIDING in endpoint.cuts for endpoint in self.endpoints.values())
+
+    @property
     def longest_model_len(self) -> int:
         return max(filter(None, (self.model_len, *self.models.values())), default=0)
 

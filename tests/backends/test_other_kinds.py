@@ -152,7 +152,8 @@ async def test_another_clients_length_is_not_taken_for_the_servers(serve, ollama
         if seen.path == NATIVE and seen.json.get("messages"):
             ollama_0_24.loaded = 8192
 
-    proxy, most = await serve(ollama_0_24), {"num_predict": 250}
+    proxy = await serve(ollama_0_24, "--excess-max-tokens", "refuse")
+    most = {"num_predict": 250}
     ollama_0_24.afterwards = load_it_longer
     assert (await proxy.verdict(NATIVE, chat(options=most)))["code"] == "max_tokens_too_large"
     assert (await proxy.verdict(NATIVE, chat(options=most | {"num_ctx": 8192})))["admit"]

@@ -107,7 +107,8 @@ async def test_the_output_never_pushes_the_prompt_out(chain):
         for limit in None, LENGTH:
             if await chain.directly(path, limit=limit):
                 reply = await chain.post(path, limit=limit)
-                assert reply.code == ("max_tokens_too_large" if limit else None), path
+                written = int(reply.headers["X-Admission-Max-Tokens"])
+                assert (reply.status, written) == (200, LENGTH - reply.longest), path
     assert chain.server.cuts == 0
 
 

@@ -104,28 +104,27 @@ def test_a_prompt_that_would_be_cut_is_refused_on_every_route(proxy, ollama, pat
 
 
 def test_a_prompt_that_just_fits_goes_through_and_the_window_does_not_slide(proxy):
-    reply = proxy.post(GENERATE, raw(CONTEXT - 1))
+    reply = proxy.post(GENERATE, raw(CONTEXT - 1, num_predict=1))
     assert (reply.json["prompt_eval_count"], reply.json["eval_count"]) == (CONTEXT - 1, 1)
-    assert proxy.post(GENERATE, raw(CONTEXT)).outcome == OVERFLOW
-    reply = proxy.post(GENERATE, raw(CONTEXT - 5, num_predict=0, temperature=0))
-    assert (reply.headers["X-Admission-Max-Tokens"], reply.json["eval_count"]) == ("5", 5)
-    assert proxy.post(GENERATE, raw(CONTEXT - 5, num_predict=6)).code == "max_tokens_too_large"
+    assert proxy.post(GENERATE, raw(CONTEXT, num_predict=1)).outcome == OVERFLOW
+    for limit in 0, 4096:
+        reply = proxy.post(GENERATE, raw(CONTEXT - 32, num_predict=limit, temperature=0))
+        assert (reply.headers["X-Admission-Max-Tokens"], reply.json["eval_count"]) == ("32", 32)
+        assert proxy.post(GENERATE, raw(CONTEXT - 31, num_predict=limit)).outcome == OVERFLOW
     assert proxy.post("/api/embeddings", completion(words(CONTEXT - 5), model="embedder")).json[
         "embedding"
     ]
 
 
 def test_limits_are_read_as_ollama_reads_them(proxy):
-    for unset in (
-        {"max_completion_tokens": 1},
-        {"max_tokens": 0},
-        {"max_tokens": 1, "MAX_TOKENS": -1},
+    for path, body in (
+        (CHAT, chat(max_tokens=0)),
+        (CHAT, chat(max_tokens=1, MAX_TOKENS=-1)),
+        (CHAT, chat(Max_Tokens=CONTEXT)),
+        (NATIVE, chat(options={"num_predict": CONTEXT}, OPTIONS={"seed": 1})),
     ):
-        found = verdict(proxy, CHAT, chat(**unset))
+        found = verdict(proxy, path, body)
         assert found["max_tokens"] == CONTEXT - found["prompt_tokens"]
-    assert verdict(proxy, CHAT, chat(Max_Tokens=CONTEXT))["code"] == "max_tokens_too_large"
-    merged = chat(options={"num_predict": CONTEXT}, OPTIONS={"seed": 1})
-    assert verdict(proxy, NATIVE, merged)["code"] == "max_tokens_too_large"
 
 
 def test_the_length_is_the_requests_or_the_models_or_the_servers(proxy):
