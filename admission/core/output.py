@@ -63,7 +63,9 @@ def _wanted(ask: OutputAsk, limits: Limits) -> int:
 
 def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit | None:
     """The limit to write into a request whose prompt fits, or None to leave it as it is."""
-    as_given = OutputLimit(ask.tokens, "copied") if ask.misplaced and ask.tokens else None
+    as_given = None
+    if ask.misplaced and ask.tokens is not None:
+        as_given = OutputLimit(ask.tokens, "copied")
     if not limits.sets_output:
         return as_given
     # Room never grows with the prompt, so the longest prompt has the least.

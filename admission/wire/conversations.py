@@ -1,5 +1,7 @@
 """What every server reads alike in the chat, Responses and Messages APIs."""
 
+from dataclasses import replace
+
 from admission.core.errors import uncountable
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
@@ -14,6 +16,15 @@ def chat_output(body: JsonObject) -> OutputAsk:
     # Some servers read only the older field, so that one is always written.
     fields = _BOTH_LIMITS if "max_completion_tokens" in body else _BOTH_LIMITS[:1]
     return OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
+
+
+def moved_to_max_tokens(older: OutputAsk, newer: OutputAsk) -> OutputAsk:
+    """The limit for a server that ignores `max_completion_tokens`. Of the two, the lower holds."""
+    if newer.tokens is None:
+        return older
+    if older.tokens is not None and older.tokens <= newer.tokens:
+        return older
+    return replace(newer, fields=("max_tokens", newer.param), misplaced=True)
 
 
 def responses_input(body: JsonObject) -> list[JsonObject]:

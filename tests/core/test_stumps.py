@@ -1,5 +1,7 @@
 """On a server that slides, no answer is left as a stump, and no large limit is refused."""
 
+from functools import partial
+
 import pytest
 
 from admission.config.rules import Rules
@@ -61,3 +63,17 @@ async def test_the_limits_say_which_rule_is_in_force(serve, server, vllm):
 
 def test_a_long_context_keeps_no_more_than_2048_tokens_free():
     assert Rules(load_settings({})).limits(Window(131072), slides=True).min_output == 2048
+
+
+@pytest.mark.parametrize("make", [Ollama, LlamaCpp, partial(LlamaCpp, build=5649)])
+@pytest.mark.parametrize("older", [{}, {"max_tokens": 100}])
+async def test_max_completion_tokens_is_honoured(serve, start, make, older):
+    proxy = await serve(start.server(make(LENGTH)))
+    reply = await proxy.post(CHAT, chat(max_completion_tokens=3, **older))
+    assert reply.json["usage"]["completion_tokens"] == 3
+
+
+async def test_a_lower_max_tokens_still_holds_where_only_that_is_read(serve, start):
+    proxy = await serve(start.server(Ollama(LENGTH)))
+    reply = await proxy.post(CHAT, chat(max_completion_tokens=100, max_tokens=3))
+    assert reply.json["usage"]["completion_tokens"] == 3

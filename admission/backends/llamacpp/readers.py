@@ -11,7 +11,7 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
 from admission.core.output import OutputAsk
-from admission.wire.conversations import responses_input
+from admission.wire.conversations import moved_to_max_tokens, responses_input
 from admission.wire.reading import in_the_form_of, objects, texts
 
 # The fields that limit the output. The first that holds a number wins.
@@ -79,6 +79,13 @@ def read_native(body: JsonObject) -> Job[Call]:
 def read_embeddings(body: JsonObject) -> Job[Call]:
     field = "content" if "content" in body and "input" not in body else "input"
     return Job(_plain(body, field, MAX_INPUTS), field, model=_model(body))
+
+
+def output_on_an_old_build(body: JsonObject, ask: OutputAsk) -> OutputAsk:
+    """Correct a request's output limit for a build that ignores `max_completion_tokens`."""
+    if ask.param != "max_completion_tokens":
+        return ask  # `n_predict` is given, and wins on every build
+    return moved_to_max_tokens(_output(body, ("max_tokens",), "max_tokens"), ask)
 
 
 def _conversation(body: JsonObject, request: JsonObject, param: str, ask: OutputAsk) -> Job[Call]:

@@ -81,7 +81,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         ask = partial(_ask_which_limit_wins, calls, str(body.get("model")))
         if identity.facts.know("limit", ask) == _NEWER_LIMIT:
             return job
-        return read({key: value for key, value in body.items() if key != _NEWER_LIMIT})
+        return replace(job, output=readers.output_on_an_old_build(body, job.output))
 
     def generating(api: Api, read: Read[Call]) -> Endpoint[Call]:
         cuts, reader = Cuts.UNASKED | Cuts.BY_SLIDING, partial(as_this_build_reads, read)

@@ -11,7 +11,7 @@ from admission.backends.ollama.native import Native, generation, output_limit
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.wire.conversations import responses_input
+from admission.wire.conversations import moved_to_max_tokens, responses_input
 from admission.wire.reading import in_the_form_of, label
 
 # The releases that begin to read a namespace's tools, and to run a web search themselves.
@@ -34,7 +34,10 @@ def read_chat(body: JsonObject) -> Job[Native]:
         )
         wanted = _format(fields(body.get("response_format")))
     request = _pick(body, "model", "tools", "_debug_render_only") | {"messages": messages} | wanted
-    ask = output_limit("max_tokens", body.get("max_tokens"))
+    ask = moved_to_max_tokens(
+        output_limit("max_tokens", body.get("max_tokens")),
+        output_limit("max_completion_tokens", body.get("max_completion_tokens")),
+    )
     return generation("/api/chat", request | _think(effort), "messages", ask)
 
 
