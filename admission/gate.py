@@ -27,7 +27,7 @@ from admission.core.inputs import check_length, check_total, check_truncation, c
 from admission.core.job import Allowance, Caller, Job
 from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
 from admission.core.limits import UNLIMITED, Limits
-from admission.core.output import OutputAsk, OutputLimit, decide_output, least_output, write_limit
+from admission.core.output import OutputLimit, decide_output, least_output, write_limit
 from admission.core.server import Cuts, Endpoint, Measure, Tally
 from admission.core.unread import Place, Unread, check_unread, places
 from admission.core.verdict import Admit, Refuse, Scope, Verdict, summary
@@ -121,8 +121,8 @@ class Gate:
                 output, body = _apply_rules(job, count, limits, measure), request.body
                 unread = await _unread(endpoint, request, made, measure.template)
             check_unread(unread, self.rules.allowed_unread)
-            if output and job.output:
-                rewrite = partial(_with_limit, endpoint, request, job.output, output)
+            if output or job.switches_off:
+                rewrite = partial(_rewritten, endpoint, request, job, output)
                 body = await _work_on(request, rewrite)
         except Refusal as refusal:
             return Refuse(refusal.renaming(job.renamed).detached(), count, places(unread), scope)
@@ -134,6 +134,7 @@ class Gate:
             endpoint.may_cut(job),
             places(unread),
             scope,
+            rewrote=tuple(job.switches_off),
             answer=measure.answer,
         )
 
@@ -158,7 +159,7 @@ class Gate:
         if Place.SYSTEM in verdict.unread:
             return None
         return (
-            replace(verdict, rewrote="developer-as-system")
+            replace(verdict, rewrote=("developer-as-system", *verdict.rewrote))
             if isinstance(verdict, Admit)
             else verdict
         )
@@ -299,9 +300,16 @@ def _as_system(endpoint: Endpoint[Prompt], request: Request) -> bytes | None:
     return encode(body) if found else None
 
 
-def _with_limit(
-    endpoint: Endpoint[Prompt], request: Request, ask: OutputAsk, output: OutputLimit
+def _rewritten(
+    endpoint: Endpoint[Prompt], request: Request, job: Job[Prompt], output: OutputLimit | None
 ) -> bytes:
+    """The body with its output limit written in, and with no permission to cut."""
     body = endpoint.parse(request.body, request.content_type)
-    write_limit(body, ask, output.tokens)
+    if output and job.output:
+        write_limit(body, job.output, output.tokens)
+    for name, value in job.switches_off.items():
+        if value is None:
+            del body[name]
+        else:
+            body[name] = value
     return encode(body)

@@ -30,8 +30,9 @@ class Job(Generic[Prompt_co]):
     model: Any = None
     # Set where the server will render more or less than the prompts show.
     slack: Slack | None = None
-    # A switch lets the server cut a part of a prompt, which the count then looks into.
-    trims_parts: bool = False
+    # The fields that would let the server cut, each with the value that forbids that. A field
+    # whose value is None is to be left out.
+    switches_off: Mapping[str, object] = field(default_factory=dict)
     # Each prompt is followed by a token of output, though the request has no limit to set.
     answers: bool = False
     # The field to blame if the prompts together pass the total cap, where that cap applies.

@@ -117,8 +117,11 @@ class Endpoint(Generic[Prompt]):
     vet: Callable[[Count, bytes], None] | None = None
 
     def may_cut(self, job: Job[Prompt]) -> bool:
-        switched = job.truncation is not None or job.trims_parts
-        return Cuts.UNASKED in self.cuts or (switched and Cuts.ON_A_SWITCH in self.cuts)
+        """Whether the reply must be checked before it is passed on."""
+        if Cuts.UNASKED in self.cuts:
+            return True
+        # The switches are taken away, but a release that is not known here may have another.
+        return Cuts.ON_A_SWITCH in self.cuts and bool(job.switches_off)
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ class Admit:
     # Where it has text that the model will not read.
     unread: tuple[Place, ...] = ()
     scope: Scope | None = None
-    # Names a change that a flag asked for, if one was made to the body.
-    rewrote: str = ""
+    # Names each change to the body, apart from its output limit.
+    rewrote: tuple[str, ...] = ()
     # The reply, if counting has made it already.
     answer: bytes | None = None
 

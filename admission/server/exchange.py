@@ -15,7 +15,7 @@ from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.server import Api
 from admission.core.unread import Place
-from admission.core.verdict import Admit, Refuse, Verdict
+from admission.core.verdict import Refuse, Verdict
 from admission.ledger.format import Found
 from admission.server.auth import Sender
 from admission.wire.replies import Answered
@@ -38,6 +38,8 @@ class Exchange:
     status: int | None = None
     # The output limit that was written into the body that went on.
     written: OutputLimit | None = None
+    # The other changes to that body.
+    rewrote: tuple[str, ...] = ()
     answer: Answered | None = None
     billed: int | None = None
     count_seconds: float | None = None
@@ -110,8 +112,8 @@ class Exchange:
             headers["X-Admission-Shadow-Code"] = objection.code.value
         if self.unread:
             headers["X-Admission-Unread"] = ",".join(self.unread)
-        if self.sent_at is not None and isinstance(self.verdict, Admit) and self.verdict.rewrote:
-            headers["X-Admission-Rewrote"] = self.verdict.rewrote
+        if self.sent_at is not None and self.rewrote:
+            headers["X-Admission-Rewrote"] = ",".join(self.rewrote)
         if self.written:
             headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers

@@ -49,7 +49,9 @@ class Pipeline:
             self._refuse(exchange, verdict.refusal)
         elif (verdict.output or verdict.rewrote) and not self._gate.rules.settings.shadow:
             reservation.hold_derived(len(verdict.body))
-            body, exchange.written = verdict.body, verdict.output
+            body = verdict.body
+            exchange.written = verdict.output
+            exchange.rewrote = verdict.rewrote
         if isinstance(route.origin, Refusal):
             raise route.origin
         # A request to a counted route that has no prompt only loads or unloads a model.

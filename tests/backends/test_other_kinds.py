@@ -60,7 +60,7 @@ async def test_the_preflight_keeps_what_would_reload_and_drops_what_would_unload
     body = chat(options={"num_batch": 8}, shift=False, keep_alive=keep_alive)
     assert (await (await serve(ollama)).post(NATIVE, body)).status == 200
     preflight, real = ollama.chats
-    assert real == body | {"options": {"num_batch": 8, "num_predict": 40}}
+    assert real == body | {"options": {"num_batch": 8, "num_predict": 40}, "truncate": False}
     assert preflight.pop("keep_alive", None) == (keep_alive if kept else None)
     assert preflight == chat(
         options={"num_batch": 8, "num_predict": 1}, shift=False, truncate=False, stream=False

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -24,7 +25,15 @@ CASES = {
     if kind.apis
     for name, make in STAND_INS[kind.name].items()
 }
+OLLAMAS_OWN = ("/api/chat", "/api/generate", "/api/embed", "/api/embeddings")
 GZIP, SHORT = {"Accept-Encoding": "gzip"}, {"X-Bill": "20"}
+
+
+def _forbidding_cuts(path):
+    """What a request needs on a route that cuts unless it is told not to."""
+    if path == "/v2/embed":
+        return {"truncate": "NONE"}
+    return {"truncate": False} if path in OLLAMAS_OWN else {}
 
 
 class Chain:
@@ -35,11 +44,13 @@ class Chain:
         self.paths = list(filter(runs_a_prompt, server.posts()))
         self._sent = 0
 
-    def body(self, path, size=FITS, **how):
+    def text(self, size=FITS):
         """Each is another prompt, so that the ledger tells them apart."""
         self._sent += 1
-        text = " ".join("ab"[at == self._sent % size] for at in range(size))
-        return request_for(path, text, switches=self.server.switches, **how)
+        return " ".join("ab"[at == self._sent % size] for at in range(size))
+
+    def body(self, path, size=FITS, **how):
+        return request_for(path, self.text(size), switches=self.server.switches, **how)
 
     def each_way(self):
         return [(path, stream) for path in self.paths for stream in {False, generates(path)}]
@@ -76,8 +87,10 @@ async def chain(case, serve, tmp_path):
 async def test_it_is_recognised_and_what_fits_is_answered_whole(chain):
     assert (await chain.proxy.limits())["server"] == chain.kind
     for path, stream in chain.each_way():
-        sent = json.dumps(chain.body(path, stream=stream), indent=1).encode()
-        assert (await chain.proxy.post(path, sent)).status == 200, path
+        body = request_for(path, chain.text(), stream=stream) | _forbidding_cuts(path)
+        sent = json.dumps(body, indent=1).encode()
+        reply = await chain.proxy.post(path, sent)
+        assert (reply.status, reply.headers["X-Admission-Rewrote"]) == (200, None), path
         assert (
             path in chain.server.answered_by_counts or chain.server.received(path)[-1].body == sent
         )
@@ -170,7 +183,7 @@ async def test_a_200_that_holds_no_answer_is_not_whole(chain, monkeypatch):
     assert "whole" not in (await chain.outcomes())[0]
 
 
-@pytest.mark.parametrize(("stream", "during"), [(False, True), (True, True), (False, False)])
+@pytest.mark.parametrize(("stream", "during"), list(product([False, True], repeat=2)))
 async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(
     chain, monkeypatch, stream, during
 ):
@@ -187,9 +200,7 @@ async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(
     monkeypatch.setattr(chain.proxy.gate, "judge", judge_and_restart)
     chain.server.afterwards = restart_once_counted
     reply = await chain.post(path, stream=stream)
-    # Ollama has no sign of a restart but the count itself, so there only the bill can show one.
-    assert reply.status != 200
-    assert chain.server.cuts == 0 or (chain.kind, during) == ("ollama", False)
+    assert (reply.status != 200, chain.server.cuts) == (True, 0)
 
 
 async def test_a_restart_to_a_higher_limit_leaves_no_false_refusal(chain):

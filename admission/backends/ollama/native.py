@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from admission.backends.ollama import embeddings
@@ -37,20 +37,30 @@ class Native:
 def read_chat(body: JsonObject) -> Job[Native]:
     with in_the_form_of("Ollama chat", "messages"):
         request = body | {"messages": [fields(one) for one in body.get("messages") or ()]}
-    return generation("/api/chat", request, "messages", _num_predict(body), is_native=True)
+    job = generation("/api/chat", request, "messages", _num_predict(body), is_native=True)
+    return _with_cutting_off(job, body)
 
 
 def read_generate(body: JsonObject) -> Job[Native]:
-    return generation("/api/generate", body, "prompt", _num_predict(body), is_native=True)
+    job = generation("/api/generate", body, "prompt", _num_predict(body), is_native=True)
+    return _with_cutting_off(job, body)
 
 
 def read_old_embed(body: JsonObject) -> Job[Native]:
     """Its vectors are not normalised, so the preflight's will not do."""
-    return embedding(body, "prompt", is_native=True)
+    return _with_cutting_off(embedding(body, "prompt", is_native=True), body)
 
 
 def read_embed(body: JsonObject) -> Job[Native]:
-    return embedding(body, "input", is_native=True, answer=embeddings.as_native)
+    job = embedding(body, "input", is_native=True, answer=embeddings.as_native)
+    return _with_cutting_off(job, body)
+
+
+def _with_cutting_off(job: Job[Native], body: JsonObject) -> Job[Native]:
+    """`shift` is left alone: the output limit stops a slide, and a change can reload the model."""
+    if body.get("truncate") is False:
+        return job
+    return replace(job, switches_off={"truncate": False})
 
 
 def embedding(body: JsonObject, field: str, **about: Any) -> Job[Native]:

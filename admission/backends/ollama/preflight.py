@@ -184,7 +184,9 @@ class Preflight:
     async def _drops_messages(self, window: Window) -> bool:
         """It drops them by a guess at each image, and by a length that it then raises to run."""
         is_raised = "vision" in self._model.capabilities and window.model_len <= LEAST_FOR_VISION
-        if self._path == "/api/embed" or not (self._about.images or is_raised):
+        if self._about.is_native or self._path == "/api/embed":
+            return False  # the request goes on with `truncate: false`
+        if not (self._about.images or is_raised):
             return False
         (own,) = self._inputs
         return await self._rendered(own) != await self._rendered(own, b'"truncate":true')

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from admission.backends.vllm.readers.fields import truncation
+from admission.backends.vllm.readers.fields import switches_off, truncation
 from admission.core.errors import invalid, uncountable
 from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
@@ -41,7 +41,14 @@ def read_completion(body: JsonObject) -> Job[Prompt]:
         floor=integer(body, "min_tokens") or 0,
     )
     prompts = plain_prompts(body, "prompt")
-    return Job(prompts, "prompt", output, truncation(body, prompts), body.get("model"))
+    return Job(
+        prompts,
+        "prompt",
+        output,
+        truncation(body, prompts),
+        body.get("model"),
+        switches_off=switches_off(body),
+    )
 
 
 def read_batch(body: JsonObject) -> Job[Chat]:
@@ -80,7 +87,14 @@ def _message(message: JsonObject) -> JsonObject:
 
 
 def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
-    return Job(prompts, "messages", chat_output(body), truncation(body, prompts), body.get("model"))
+    return Job(
+        prompts,
+        "messages",
+        chat_output(body),
+        truncation(body, prompts),
+        body.get("model"),
+        switches_off=switches_off(body),
+    )
 
 
 BATCH_API = replace(CHAT, name="/v1/chat/completions/batch", sample=None)

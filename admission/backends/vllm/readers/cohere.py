@@ -20,10 +20,13 @@ def read(body: JsonObject) -> Job[Prompt]:
         raise invalid("The request must have exactly one of `texts`, `inputs` and `images`.")
     (field,) = fields
     prompts = _prompts(body, field)
+    truncation = _truncation(body, prompts)
     return Job(
         prompts,
         field,
-        truncation=_truncation(body, prompts),
+        truncation=truncation,
+        # `max_tokens` stays, since the server then rejects a longer input.
+        switches_off={"truncate": "NONE"} if truncation else {},
         model=body.get("model"),
         renamed={"prompt": field, "messages": field},
     )

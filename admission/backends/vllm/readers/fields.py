@@ -21,6 +21,13 @@ def truncation(body: JsonObject, prompts: Sequence[Prompt]) -> Truncation | None
     return Truncation("truncate_prompt_tokens", keep, ("truncation_side", longest))
 
 
+def switches_off(body: JsonObject) -> dict[str, object]:
+    """The fields to leave out of a request that has `truncate_prompt_tokens`."""
+    if body.get("truncate_prompt_tokens") is None:
+        return {}
+    return {name: None for name in ("truncate_prompt_tokens", "truncation_side") if name in body}
+
+
 def check_fields(body: JsonObject, allowed_processors: re.Pattern[str] | None) -> None:
     check_switches(body, "chat_template_kwargs")
     check_switches(body, "mm_processor_kwargs")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from admission.backends.vllm.readers.chat import TEMPLATE_FIELDS, chat_prompt
-from admission.backends.vllm.readers.fields import truncation
+from admission.backends.vllm.readers.fields import switches_off, truncation
 from admission.core.count import Slack
 from admission.core.errors import uncountable
 from admission.core.inputs import check_prompt_count
@@ -26,6 +26,7 @@ def read(body: JsonObject) -> Job[Prompt]:
         prompts,
         fields[0],
         truncation=truncation(body, prompts),
+        switches_off=switches_off(body),
         model=body.get("model"),
         slack=padding_slack(body) if len(fields) == 1 else Slack(UNLIMITED, UNLIMITED),
         renamed={"prompt": "input", "messages": fields[-1]},

@@ -60,6 +60,7 @@ def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
         Truncation("truncation", -1) if may_cut else None,
         body.get("model"),
         slack=Slack(below=guessed * _GUESSED_TOOL_TOKENS, above=0) if guessed else None,
+        switches_off={"truncation": "disabled"} if may_cut else {},
         renamed=_RENAMED,
     )
 

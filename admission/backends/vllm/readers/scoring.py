@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from admission.backends.vllm.readers.fields import truncation
+from admission.backends.vllm.readers.fields import switches_off, truncation
 from admission.backends.vllm.readers.pooling import padding_slack
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Job
@@ -69,13 +69,14 @@ def _job(body: JsonObject, query_field: str, document_field: str) -> Job[Scoring
     if body.get("instruction") is not None:
         kwargs = {"instruction": body["instruction"], **kwargs}
     longest = max(queries.texts, key=len) + max(documents.texts, key=len)
+    side_switches = {side.cut_by: None for side in (queries, documents) if side.keep > 0}
     return Job(
         [Scoring(queries, documents, kwargs)],
         document_field,
         truncation=truncation(body, [Text(longest, True)]),
         model=body.get("model"),
         slack=padding_slack(body),
-        trims_parts=bool(queries.keep or documents.keep),
+        switches_off=switches_off(body) | side_switches,
         renamed={"prompt": document_field, "messages": document_field},
     )
 
