@@ -33,6 +33,10 @@ class Api:
     bill: str = "usage"
     # Adds the counts to a reply that was held back to be checked.
     annotate: Callable[[bytes, Count], bytes] | None = None
+    # Makes a stream's last event of an error's body. None if the API has no streams.
+    error_event: Callable[[JsonObject], bytes] | None = None
+    # Changes a parsed reply or event to say that the answer stopped at its output limit.
+    mark_stop: Callable[[JsonObject], None] | None = None
     invalid_status: int = 400
     # Further headers that must repeat the request's id.
     id_headers: tuple[str, ...] = ()

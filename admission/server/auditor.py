@@ -6,7 +6,8 @@ from dataclasses import replace
 from admission.backends.routes import Route
 from admission.core.audit import Over, Short
 from admission.core.count import Basis
-from admission.core.errors import count_mismatch
+from admission.core.errors import Refusal, count_mismatch
+from admission.core.server import Cuts
 from admission.core.verdict import Admit, Refuse, Verdict
 from admission.gate import Gate, Request
 from admission.logs import log
@@ -38,9 +39,19 @@ class Auditor:
             exchange.verdict = again
         if route.endpoint and route.endpoint.vet:
             route.endpoint.vet(exchange.count, payload)
-        withholds = self._gate.rules.settings.on_count_mismatch == "withhold"
-        if withholds and isinstance(exchange.audit, Short):
-            raise count_mismatch(exchange.count.total, exchange.billed or 0)
+        if refusal := self.reason_to_withhold(exchange, route):
+            raise refusal
+
+    def reason_to_withhold(self, exchange: Exchange, route: Route) -> Refusal | None:
+        """Give the error for a reply whose usage suggests a cut."""
+        if self._gate.rules.settings.on_count_mismatch != "withhold":
+            return None
+        # A prompt that is longer than was counted may have been longer still before a cut.
+        cuts_unasked = route.endpoint and Cuts.UNASKED in route.endpoint.cuts
+        audit = exchange.audit
+        if isinstance(audit, Short) or (isinstance(audit, Over) and cuts_unasked):
+            return count_mismatch(exchange.count.total, exchange.billed or 0)
+        return None
 
     def _is_odd(self, exchange: Exchange) -> bool:
         if not (isinstance(exchange.verdict, Admit) and isinstance(exchange.audit, Short | Over)):

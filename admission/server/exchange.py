@@ -66,11 +66,18 @@ class Exchange:
         return self.verdict.unread if self.verdict else ()
 
     @property
+    def reached_written_limit(self) -> bool:
+        """Whether the answer is as long as the limit that the proxy wrote, whatever it says."""
+        if not (self.answer and self.written):
+            return False
+        return self.answer.output_tokens == self.written.tokens
+
+    @property
     def hit_written_limit(self) -> bool:
-        """Some servers call such an answer complete, so its size is looked at too."""
+        """Whether the answer stopped at a limit that the proxy chose, and not the client."""
         if not (self.answer and self.written and self.written.action != "copied"):
             return False
-        return self.answer.hit_output_limit or self.answer.output_tokens == self.written.tokens
+        return self.answer.hit_output_limit or self.reached_written_limit
 
     @property
     def hit_output_limit(self) -> bool:
@@ -120,6 +127,12 @@ class Exchange:
 
     def reply(self, body: JsonObject | bytes, status: int = 200) -> web.Response:
         return json_response(body, status, self.headers())
+
+    def end_stream_with(self, refusal: Refusal) -> bytes:
+        """Give the API's error event, for a stream whose status has been sent already."""
+        assert self.api.error_event
+        self.refusal = refusal
+        return self.api.error_event(self.api.envelope(refusal, 502, self.count))
 
     def refuse(self, refusal: Refusal, refusal_status: int) -> web.Response:
         self.refusal = refusal.detached()

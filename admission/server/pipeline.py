@@ -1,6 +1,7 @@
 """The one path of a request that is meant for the server."""
 
 import time
+from contextlib import aclosing
 
 import aiohttp
 from aiohttp import web
@@ -17,12 +18,14 @@ from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
 from admission.server.bookkeeper import Bookkeeper
 from admission.server.capacity import Reservation
+from admission.server.checkedstream import checked_pieces
 from admission.server.exchange import Exchange
 from admission.server.headers import encoding_of, writable
 from admission.server.metrics import Metrics
 from admission.server.relay import Relay, is_stream
 from admission.server.searching import records_in
 from admission.wire.replies import Answered, ReplyScanner
+from admission.wire.stops import marked_event, marked_reply
 
 # A server that turns a web page away must get the chance to do so when it is asked for a count.
 _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")
@@ -65,6 +68,8 @@ class Pipeline:
                 return _answered_already(exchange, verdict.answer, reservation)
             host = self._host_to_keep(exchange, route)
             async with await self._relay.send(exchange, route.origin, body, host) as reply:
+                if held and reply.status == 200 and is_stream(reply) and route.api.error_event:
+                    return await self._pass_and_check_the_end(exchange, route, request, reply)
                 if held and reply.status == 200 and not is_stream(reply):
                     return await self._check_then_pass(exchange, route, request, reply, reservation)
                 return await self._pass_then_check(exchange, route, request, reply)
@@ -148,6 +153,36 @@ class Pipeline:
             self._gate.watch.doubt()
         return response
 
+    async def _pass_and_check_the_end(
+        self, exchange: Exchange, route: Route, request: Request, reply: aiohttp.ClientResponse
+    ) -> web.StreamResponse:
+        """Pass a stream on, and end it in an error if its usage suggests a cut."""
+        scanner = ReplyScanner(route.api, streamed=True)
+
+        def conclude(closing_events: list[bytes]) -> tuple[bytes, bool]:
+            exchange.answer = scanner.answered()
+            exchange.billed = scanner.bill()
+            if refusal := self._auditor.reason_to_withhold(exchange, route):
+                self._auditor.after_passing(exchange, route, request)
+                if not self._gate.rules.settings.shadow:
+                    return exchange.end_stream_with(refusal), False
+                self._refuse(exchange, refusal)
+            if route.api.mark_stop and exchange.reached_written_limit:
+                mark_stop = route.api.mark_stop
+                closing_events = [marked_event(event, mark_stop) for event in closing_events]
+            return b"".join(closing_events), True
+
+        try:
+            async with aclosing(checked_pieces(reply, scanner.feed, conclude)) as pieces:
+                response = await self._relay.stream_changed(exchange, reply, pieces)
+        finally:
+            # Many clients hang up on a stream's last event, without waiting for its end.
+            if not exchange.refusal:
+                self._auditor.after_passing(exchange, route, request)
+        if exchange.refusal:
+            self._gate.watch.doubt()
+        return response
+
     async def _check_then_pass(
         self,
         exchange: Exchange,
@@ -164,6 +199,8 @@ class Pipeline:
             await self._auditor.before_passing(exchange, route, request, payload)
         except Refusal as refusal:
             self._refuse(exchange, refusal)
+        if route.api.mark_stop and exchange.reached_written_limit:
+            payload = marked_reply(payload, route.api.mark_stop)
         if route.api.annotate and exchange.answer and not self._gate.rules.settings.shadow:
             payload = route.api.annotate(payload, exchange.count)
         return await self._relay.respond(exchange, reply, payload)

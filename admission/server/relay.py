@@ -131,6 +131,20 @@ class Relay:
         headers = _reply_headers(exchange, reply)
         return await self._pour(exchange, reply, headers, reply.content.readany, watch)
 
+    async def stream_changed(
+        self, exchange: Exchange, reply: aiohttp.ClientResponse, pieces: AsyncIterator[bytes]
+    ) -> web.StreamResponse:
+        """Answer with pieces that are made from the reply, decompressed, as it arrives."""
+
+        async def next_piece() -> bytes:
+            async for piece in pieces:
+                if piece:
+                    return piece
+            return b""
+
+        headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
+        return await self._pour(exchange, reply, headers, next_piece, lambda piece: None)
+
     async def _pour(
         self,
         exchange: Exchange,

@@ -3,18 +3,21 @@
 from functools import cache
 
 from admission.core.server import Api, Closed, Pass
-from admission.wire import envelopes
+from admission.wire import envelopes, stops
 
 CHAT = Api(
     "/v1/chat/completions",
     envelopes.openai,
     content=("messages", "tools", "documents"),
+    error_event=envelopes.data_event,
+    mark_stop=stops.mark_chat,
     sample={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
 )
 COMPLETIONS = Api(
     "/v1/completions",
     envelopes.openai,
     content=("prompt", "suffix"),
+    error_event=envelopes.data_event,
     sample={"prompt": "Hi", "max_tokens": 1},
 )
 RESPONSES = Api(
@@ -22,12 +25,16 @@ RESPONSES = Api(
     envelopes.openai,
     content=("instructions", "input", "tools"),
     answer=("output",),
+    error_event=envelopes.responses_event,
+    mark_stop=stops.mark_response,
 )
 MESSAGES = Api(
     "/v1/messages",
     envelopes.anthropic,
     content=("system", "messages", "tools"),
     answer=("content",),
+    error_event=envelopes.named_event,
+    mark_stop=stops.mark_message,
     needs_true_size=True,
 )
 EMBEDDINGS = Api(

@@ -2,7 +2,7 @@
 
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal
-from admission.core.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject, encode
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -38,3 +38,20 @@ def anthropic(refusal: Refusal, status: int, count: Count) -> JsonObject:
 
 def plain(refusal: Refusal, status: int, count: Count) -> JsonObject:
     return {"error": refusal.message}
+
+
+def data_event(body: JsonObject) -> bytes:
+    return b"data: %s\n\n" % encode(body)
+
+
+def named_event(body: JsonObject) -> bytes:
+    return b"event: error\n" + data_event(body)
+
+
+def responses_event(body: JsonObject) -> bytes:
+    """The API has the error's fields at the top, and OpenAI's SDK raises only on an `error`."""
+    return named_event({**body["error"], "type": "error", "error": body["error"]})
+
+
+def line_event(body: JsonObject) -> bytes:
+    return encode(body) + b"\n"

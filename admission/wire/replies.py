@@ -14,7 +14,7 @@ _HIT_LIMIT = re.compile(
 )
 _OUTPUT = re.compile(rb'"(?:completion_tokens|output_tokens|eval_count)":\s{0,8}(\d{1,12})')
 _STREAM_ERROR = re.compile(rb'\n(?:event: ?error|error: |(?:data: ?)?\{"error":)')
-_STREAM_END = re.compile(
+STREAM_END = re.compile(
     rb'\ndata: ?\[DONE\]|"(?:done|stop)":\s{0,8}true'
     rb'|"type":\s{0,8}"(?:message_stop|response\.completed|response\.incomplete)"'
 )
@@ -122,7 +122,7 @@ class ReplyScanner:
             self._has_event |= b"{" in window
             self._failed |= b"error" in window and bool(_STREAM_ERROR.search(window))
             if any(word in window for word in (b"DONE", b"true", b"_stop", b"response.")):
-                self._ended = self._ended or bool(_STREAM_END.search(window))
+                self._ended = self._ended or bool(STREAM_END.search(window))
         self._carry = window[-_OVERLAP:]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+from functools import partial
 from itertools import product
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from admission.backends.kinds import COUNTED_APIS, KINDS
 from admission.core import facts
 from admission.ledger.outcomes import Outcomes
+from admission.wire.replies import STREAM_END
 from tests.contract.requests import generates, request_for, runs_a_prompt
 from tests.standins import STAND_INS
 from tests.standins.base import EVENTS
@@ -65,6 +67,19 @@ class Chain:
         cut, self.server.cuts = self.server.cuts > before, before
         return reply.status == 200 and cut
 
+    async def paths_that_cut(self, wanted=lambda path: True):
+        """The routes on which the server alone would cut. With none, the test is skipped."""
+        paths = [
+            path
+            for path in self.paths
+            if wanted(path)
+            and path not in self.server.answered_by_counts
+            and await self.directly(path, size=2 * LENGTH)
+        ]
+        if not paths:
+            pytest.skip("this server cuts no prompt on such a route")
+        return paths
+
     async def outcomes(self):
         await soon(lambda: not self.proxy.app.capacity.requests)
         await self.proxy.written()
@@ -81,7 +96,9 @@ def case(request, start):
 @pytest.fixture
 async def chain(case, serve, tmp_path):
     kind, server = case
-    return Chain(kind, server, await serve(server, "--ledger", tmp_path / "l"), tmp_path / "l")
+    chain = Chain(kind, server, await serve(server, "--ledger", tmp_path / "l"), tmp_path / "l")
+    chain.another_proxy = partial(serve, server)
+    return chain
 
 
 async def test_it_is_recognised_and_what_fits_is_answered_whole(chain):
@@ -127,12 +144,26 @@ async def test_the_output_never_pushes_the_prompt_out(chain):
 
 @pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
 async def test_where_a_cut_is_possible_an_answer_that_is_billed_short_is_withheld(chain, headers):
-    for path in chain.paths:
-        if (
-            await chain.directly(path, size=2 * LENGTH)
-            and path not in chain.server.answered_by_counts
-        ):
-            assert (await chain.post(path, headers)).outcome == (502, "count_mismatch"), path
+    for path in await chain.paths_that_cut():
+        assert (await chain.post(path, headers)).outcome == (502, "count_mismatch"), path
+
+
+async def test_where_the_server_cuts_unasked_usage_above_the_count_is_withheld(chain):
+    if chain.server.switches:
+        pytest.skip("this server cuts only when it is asked to")
+    for path in await chain.paths_that_cut():
+        proxy = await chain.another_proxy()  # such usage may close a proxy for good
+        reply = await proxy.post(path, chain.body(path), {"X-Bill": str(LENGTH - 1)})
+        assert reply.outcome == (502, "count_mismatch"), path
+
+
+@pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
+async def test_a_stream_whose_usage_shows_a_cut_ends_in_an_error(chain, headers):
+    for path in await chain.paths_that_cut(generates):
+        reply = await chain.post(path, headers, stream=True)
+        last_event = json.loads(reply.body.strip().splitlines()[-1].removeprefix(b"data: "))
+        assert "may not have read all of it" in str(last_event["error"]), path
+        assert not STREAM_END.search(reply.body), path
 
 
 async def test_a_short_bill_is_withheld_even_in_a_reply_that_is_not_clean_json(chain, monkeypatch):

@@ -65,11 +65,13 @@ def openai_reply(body, tokens, output=1, said="Canned."):
 
 
 def responses_reply(body, tokens, output=1, said="Canned."):
+    """Like Ollama's and llama.cpp's, it is `completed` even where it stopped at its limit."""
     item = {"type": "message", "content": [{"type": "output_text", "text": said}]}
-    reply = {"output": [item], "usage": {"input_tokens": tokens, "output_tokens": output}}
-    return (
-        Stream([{"type": "response.completed", "response": reply}]) if body.get("stream") else reply
-    )
+    usage = {"input_tokens": tokens, "output_tokens": output}
+    reply = {"status": "completed", "output": [item], "usage": usage}
+    if body.get("stream"):
+        return Stream([{"type": "response.completed", "response": reply}])
+    return reply
 
 
 def messages_reply(body, tokens, output=1, said="Canned."):

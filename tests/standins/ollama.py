@@ -119,7 +119,8 @@ class Ollama(StandIn):
             return {"_debug_info": {"rendered_template": text}}
         reply = {"done": True, "prompt_eval_count": read, "eval_count": output}
         reply |= {"context": [0] * tokens(text)} if "prompt" in body else {}
-        return Stream([{"done": False}, reply], LINES) if body.get("stream", True) else reply
+        words = {"done": False, "message": {"role": "assistant", "content": "Canned."}}
+        return Stream([words, reply], LINES) if body.get("stream", True) else reply
 
     def _translated(self, body, reply):
         given = body.get("messages") or body.get("input") or body["prompt"]

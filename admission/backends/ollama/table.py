@@ -33,6 +33,7 @@ CHAT = Api(
     content=("messages", "tools"),
     answer=("done",),
     bill="prompt_eval_count",
+    error_event=envelopes.line_event,
     sample={"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 1}}
     | {"stream": False},
 )

@@ -80,7 +80,7 @@ def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server
         partial(decision_tally, counting, shim),
         None,
         Cuts.UNASKED,
-        partial(vet, site, shim),
+        partial(vet, shim),
     )
     openai: Row = replace(
         system_one, api=OPENAI_DECISIONS, read=partial(decisions.read_openai, shim)

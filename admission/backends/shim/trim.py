@@ -4,11 +4,9 @@ Both rules measure the record alone, not the prompt around it. That takes a seco
 record, so it is made only for a prompt that comes near the limit.
 """
 
-from admission.backends.probe import Site
 from admission.backends.shim.rendering import Decision, Shim
-from admission.core.audit import Over, audit
 from admission.core.count import Count
-from admission.core.errors import Code, Refusal, count_mismatch, overflow
+from admission.core.errors import Code, Refusal, overflow
 from admission.core.jsonbody import JsonObject, object_or_empty
 from admission.tokenizer.prefix import count_fan
 from admission.tokenizer.prompts import Encode
@@ -54,18 +52,11 @@ async def check_not_cut(decision: Decision, count: Count, shim: Shim, encode: En
             raise overflow(most_context, needed - most_context, detail, "input")
 
 
-def vet(site: Site, shim: Shim, count: Count, payload: bytes) -> None:
+def vet(shim: Shim, count: Count, payload: bytes) -> None:
     if not (answer := object_or_empty(payload)):
         raise Refusal(Code.UPSTREAM_UNREACHABLE, "the shim answered 200 with no JSON object")
     if _reports_cut(answer, count):
         raise _cut_refusal(shim, count)
-    # Some releases bill a cut record in full, so any difference at all is suspect.
-    billed, withholds = (
-        _usage(answer, "input_tokens"),
-        site.settings.on_count_mismatch == "withhold",
-    )
-    if billed and withholds and isinstance(audit(count, billed), Over):
-        raise count_mismatch(count.total, billed)
 
 
 def _reports_cut(reply: JsonObject, count: Count) -> bool:

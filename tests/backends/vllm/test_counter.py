@@ -222,7 +222,7 @@ async def test_with_no_tokenize_a_bill_past_the_margin_closes_the_proxy(serve, k
     assert (
         await proxy.post("/openai/v1/embeddings", {"input": "a", "padding": "max_length"})
     ).status == 200
-    assert (await proxy.post(OPENAI_CHAT, chat())).status == 200
+    assert (await proxy.post(OPENAI_CHAT, chat())).outcome == (502, "count_mismatch")
     await proxy.wait_not_ready("--tokenizer does not match")
     assert (await proxy.post(OPENAI_CHAT, chat())).outcome == (503, "not_ready")
 
