@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from admission.core import facts
+from admission.server.reload import reload
 from admission.testing.simulator import MODEL
 from tests.standins.llamacpp import LlamaCpp
 from tests.standins.ollama import Ollama, prints_everything
@@ -89,6 +91,36 @@ async def test_what_was_found_goes_with_the_model(serve, start):
     assert (await proxy.post(CHAT, body)).status == 200
     ollama.template, ollama.digest = knows_three_roles, "another"
     assert (await proxy.post(CHAT, body)).code == "truncation_refused"
+
+
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+TOLD = talk(said("system", "Be brief."), ASK)
+
+
+@pytest.mark.parametrize("local", [(), ("--tokenizer", MODEL)], ids=["remote", "local"])
+async def test_a_template_that_changes_with_no_outage_is_noticed(serve, start, monkeypatch, local):
+    async def is_refused():
+        return (await proxy.verdict(CHAT, TOLD))["code"] == "truncation_refused"
+
+    assert facts.LIFETIME_SECONDS < 30
+    monkeypatch.setattr(facts, "LIFETIME_SECONDS", 0.5)
+    server = start.vllm()
+    proxy = await serve(server, *local)
+    assert not await is_refused()
+    server.template = NO_SYSTEM
+    await soon(is_refused, patience=10)
+    assert not proxy.events("not_ready")
+
+
+@pytest.mark.parametrize("local", [(), ("--tokenizer", MODEL)], ids=["remote", "local"])
+async def test_a_reload_has_the_template_measured_again_at_once(serve, start, local):
+    server = start.vllm()
+    proxy = await serve(server, *local)
+    await proxy.stop_watching()
+    assert (await proxy.post(CHAT, TOLD)).status == 200
+    server.template = NO_SYSTEM
+    reload(proxy.app, lambda: proxy.app.settings)
+    assert (await proxy.post(CHAT, TOLD)).code == "truncation_refused"
 
 
 async def test_a_refusal_says_what_to_do_and_the_flag_admits_it(serve, vllm):

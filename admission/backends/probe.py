@@ -96,7 +96,7 @@ class Kind:
     # What the server says of itself, or None if it is of another kind. They must change with
     # anything that voids a count, and be cheap: a request that could be cut reads them again.
     signs: Callable[[Look], Awaitable[object]]
-    # Makes the table, at every probe, or gives None. It keeps what is dear in `identity.facts`.
+    # Makes the table, at every probe, or gives None. It keeps what is costly in the identity.
     table: Callable[[Look, Identity], Awaitable[Server | Unwell | None]]
 
     async def probe(self, look: Look, last: Identity | None) -> Event | Absent:

@@ -38,6 +38,12 @@ class Watch:
         """A call failed or a bill differed, so look again now, and harder."""
         self._doubt.set()
 
+    def forget(self) -> None:
+        """Drop all that was measured on the server. Requests in progress go on."""
+        for endpoint in self.state.server.endpoints.values():
+            endpoint.identity.forget()
+        self.doubt()
+
     def apply(self, event: Event) -> None:
         self.state = after(self.state, event)
 

@@ -1,16 +1,29 @@
-"""The one kind of store for what is learnt about a running server."""
+"""The one kind of store for what is learnt about a running server.
+
+A server can change with no outage, as when a new replica with another chat template takes over its
+address. So each fact expires, and is measured again when it is next needed. The facts of one
+server expire together, so that one which was derived from another cannot outlive it.
+"""
 
 import asyncio
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
+
+from cachetools import TLRUCache
 
 from admission.core.job import Caller
 
 Fact = TypeVar("Fact")
 
+# A change is noticed within 30 s. The rest of that time is for measuring again.
+LIFETIME_SECONDS = 25.0
+# That something is missing may be a passing fault, so it is believed for less long.
 NEGATIVE_SECONDS = 10.0
+# For what cannot change while the server stays the same, such as a fact about a model's digest.
+LASTING = math.inf
 _UNKNOWN: Any = object()
 
 
@@ -25,35 +38,41 @@ class Lesson(Exception):
 
 
 class Facts:
-    """A false value is a negative fact, such as a missing route, and it expires.
+    """Facts by key. When it is full, the one that was used least recently goes."""
 
-    When the store is full, the oldest fact goes. Any thread may read, and the event loop writes.
-    """
-
-    def __init__(self, most: int = 1024) -> None:
-        self._most = most
-        self._facts: dict[Hashable, tuple[Any, float]] = {}
+    def __init__(self, most: int = 1024, seconds: float | None = None) -> None:
+        """All its facts expire every so many `seconds`, which is LIFETIME_SECONDS if not given."""
+        self._seconds = seconds
+        self._began = time.monotonic()
+        self._entries = TLRUCache[Hashable, Any](most, self._expiry)
+        # Worker threads read the facts too, and even a read changes the cache's order.
+        self._entries_lock = threading.Lock()
         self._asking: dict[Hashable, asyncio.Lock] = {}
 
     def get(self, key: Hashable, default: Any = None) -> Any:
-        fact, expiry = self._facts.get(key, (default, math.inf))
-        return fact if time.monotonic() < expiry else default
+        with self._entries_lock:
+            return self._entries.get(key, default)
 
     def put(self, key: Hashable, fact: object) -> None:
-        self._facts[key] = (
-            fact,
-            math.inf if fact or fact == frozenset() else time.monotonic() + NEGATIVE_SECONDS,
-        )
-        if len(self._facts) > self._most:
-            del self._facts[next(iter(self._facts))]
+        with self._entries_lock:
+            self._entries[key] = fact
+
+    def forget(self) -> None:
+        """Drop every fact."""
+        with self._entries_lock:
+            self._entries.clear()
 
     async def learn(self, key: Hashable, ask: Callable[[], Awaitable[Fact]]) -> Fact:
-        """Requests that need the same fact at once share one call of `ask`."""
+        """Give a fact, and call `ask` if it is not known. Requests that wait share that call."""
+        fact: Fact = self.get(key, _UNKNOWN)
+        if fact is not _UNKNOWN:
+            return fact
         try:
             async with self._asking.setdefault(key, asyncio.Lock()):
-                fact: Fact = self.get(key, _UNKNOWN)
+                fact = self.get(key, _UNKNOWN)
                 if fact is _UNKNOWN:
-                    self.put(key, fact := await ask())
+                    fact = await ask()
+                    self.put(key, fact)
                 return fact
         finally:
             self._asking.pop(key, None)
@@ -64,6 +83,14 @@ class Facts:
         if fact is _UNKNOWN:
             raise Lesson(lambda caller: self.learn(key, lambda: ask(caller)))
         return fact
+
+    def _expiry(self, key: Hashable, fact: object, now: float) -> float:
+        """None and False are negative facts, such as that a route is missing."""
+        period = self._seconds or LIFETIME_SECONDS
+        seconds_left = period - (now - self._began) % period
+        if fact is None or fact is False:
+            seconds_left = min(seconds_left, NEGATIVE_SECONDS)
+        return now + seconds_left
 
 
 async def taught(attempt: Callable[[], Awaitable[Fact]], caller: Caller) -> Fact:

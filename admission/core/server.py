@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from admission.core.count import Count
 from admission.core.errors import Refusal
-from admission.core.facts import Facts
+from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Limits, Window
@@ -63,9 +63,18 @@ class Identity:
     origin: str
     # What it said of itself when it was found. Other signs are another server's.
     signs: object
+    # What was measured on it.
     facts: Facts = field(default_factory=Facts)
     # Which texts of each skeleton reach the prompt. They are many, so they are kept apart.
     shapes: Facts = field(default_factory=lambda: Facts(most=256))
+    # The objects that serve it, and the results of tests that made it run its model. These last,
+    # since an idle proxy runs no model. The usage in each reply checks those results instead.
+    kept: Facts = field(default_factory=lambda: Facts(seconds=LASTING))
+
+    def forget(self) -> None:
+        """Have everything measured again when it is next needed."""
+        self.facts.forget()
+        self.shapes.forget()
 
 
 class Cuts(Flag):

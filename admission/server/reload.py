@@ -1,4 +1,4 @@
-"""What SIGHUP does: reopen the ledger, and put the config file and the certificate in force."""
+"""What SIGHUP does: measure the server again, reopen the ledger, and read the settings again."""
 
 from collections.abc import Callable, Iterable
 
@@ -13,6 +13,7 @@ from admission.server.app import App
 def reload(app: App, load: Callable[[], Settings]) -> None:
     """Requests in progress go on. A bad file leaves the old settings in force."""
     old = app.settings
+    app.gate.watch.forget()
     try:
         new, waiting = load().live_part_over(old)
         if old.has_file_keys and not new.has_file_keys:

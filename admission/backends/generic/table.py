@@ -78,7 +78,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     why = "has OpenAI's API, but no /tokenize that counts as vLLM's does"
     tokenizer, models = required_tokenizer(look, why), await look.model_lengths()
     model_len = look.least_length(*models.values())
-    counter = await identity.facts.learn("counter", partial(_tested, look, tokenizer))
+    counter = await identity.kept.learn("counter", partial(_tested, look, tokenizer))
     engine = Tokenizing(counter, windows(models, model_len, cuts_for_output=True))
     make = Maker(look.site, identity, Cuts.UNASKED)
     listed: list[Row] = [

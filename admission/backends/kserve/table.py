@@ -42,7 +42,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
             raise not_ready(f"KServe's model {name!r} is not ready")
     tokenizer = required_tokenizer(look, "is KServe, which has no /tokenize")
     model_len = look.least_length()
-    counters = await identity.facts.learn("counters", partial(_counters, look, tokenizer, names))
+    counters = await identity.kept.learn("counters", partial(_counters, look, tokenizer, names))
     engines = [Tokenizing(one, windows({}, model_len, cuts_for_output=True)) for one in counters]
     make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, apis.CHAT: _read_chat}
     count, show = partial(_longer, engines), engines[0].show

@@ -10,11 +10,10 @@ from admission.backends.llamacpp.messages import as_chat
 from admission.backends.llamacpp.readers import Call, Pairs
 from admission.core.count import Basis, Count
 from admission.core.errors import Unguardable, invalid, uncountable
-from admission.core.facts import Facts
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
-from admission.core.server import Measure, Tally
+from admission.core.server import Identity, Measure, Tally
 from admission.wire.reading import in_the_form_of
 from admission.wire.skeleton import with_media_as_text
 
@@ -29,7 +28,7 @@ _PAIRS = (("a", "a"), ("Sunday ", "London Paris"), ("Why?", "7 of them"))
 @dataclass(frozen=True)
 class Counting:
     calls: CountingCalls
-    facts: Facts
+    identity: Identity
     # The length that the model was trained for.
     trained: int = UNLIMITED
 
@@ -63,16 +62,16 @@ class Counting:
 
     def count_pairs(self, job: Job[Pairs], caller: Caller) -> Tally:
         (pairs,) = job.prompts
-        if not (
-            around := self.facts.know(("pair", caller.model), partial(self._ask_pair, caller.model))
-        ):
+        ask = partial(self._ask_pair, caller.model)
+        around = self.identity.facts.know(("pair", caller.model), ask)
+        if around is None:
             raise Unguardable("The server does not rerank, or joins a pair in an unknown way. ")
         tally = self.count(job.of(pairs.calls(caller.model)), caller)
 
         async def finish() -> Measure:
             measure = await tally.finish()
             query, *documents = measure.count.prompts
-            count = Count.of([query + one + around[0] for one in documents], Basis.SERVER)
+            count = Count.of([query + one + around for one in documents], Basis.SERVER)
             return await self._within_a_batch(replace(measure, count=count), caller)
 
         return Tally(tally.weight, finish)
@@ -114,33 +113,42 @@ class Counting:
     async def _within_a_batch(self, measure: Measure, caller: Caller) -> Measure:
         """Most models that embed or rerank take an input in one batch. No page gives its size."""
 
-        async def ask() -> list[int]:
+        async def ask() -> int:
             longest = {"model": caller.model, "input": [1] * (measure.window.model_len - 1)}
             answer = await self.calls.send("/v1/embeddings", encode(longest), caller)
-            return [int(found[1]) if (found := _BATCH_SIZE.search(answer.complaint)) else 0]
+            found = _BATCH_SIZE.search(answer.complaint)
+            if found:
+                return int(found[1])
+            if answer.status == 200:
+                # That ran a whole context, which is too costly to repeat. If the batch shrinks,
+                # the server rejects a long input by itself.
+                self.identity.kept.put(key, True)
+            return 0
 
-        if measure.count.longest <= _LEAST_BATCH:
+        key = "batch", caller.model
+        if measure.count.longest <= _LEAST_BATCH or self.identity.kept.get(key):
             return measure
-        if not (batch := (await self.facts.learn(("batch", caller.model), ask))[0]):
+        batch = await self.identity.facts.learn(key, ask)
+        if not batch:
             return measure
         cure = "For a longer input, start llama.cpp with --ubatch-size {0} --batch-size {0}.".format
         window = measure.window._replace(input_len=(batch, "the server's batch size"), cure=cure)
         return replace(measure, window=window)
 
-    async def _ask_pair(self, model: str | None, caller: Caller) -> list[int]:
+    async def _ask_pair(self, model: str | None, caller: Caller) -> int | None:
         """The tokens around a pair, if every bill gives the same."""
         around = set()
         for query, document in _PAIRS:
             asked = encode({"model": model, "query": query, "documents": [document]})
             answer = await self.calls.send("/rerank", asked, caller)
             if answer.status in (404, 501):
-                return []
+                return None
             if answer.status != 200:
                 raise self.calls.blame("/rerank", answer, caller)
             job = Job(Pairs(query, [document]).calls(model), "")
             counted = (await self.count(job, replace(caller, model=model)).finish()).count.total
             around.add((answer.body.get("usage") or {}).get("prompt_tokens", 0) - counted)
-        return list(around) if len(around) == 1 and min(around) >= 0 else []
+        return min(around) if len(around) == 1 and min(around) >= 0 else None
 
     async def _length(self, caller: Caller, query: tuple[str, bytes, tuple[str, ...]]) -> int:
         path, payload, images = query

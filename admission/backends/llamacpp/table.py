@@ -72,14 +72,14 @@ async def _table(look: Look, identity: Identity) -> Server:
     calls = CountingCalls(look.site.client, look.origin)
     length, (card, *_) = _length_in(await _read_props(look)), await look.model_cards()
     trained = (card.get("meta") or {}).get("n_ctx_train") if length else None
-    counting = Counting(calls, identity.facts, trained or UNLIMITED)
+    counting = Counting(calls, identity, trained or UNLIMITED)
 
     def as_this_build_reads(read: Read[Call], body: JsonObject) -> Job[Call]:
         job = read(body)
         if not (job.output and _NEWER_LIMIT in job.output.fields and look.site.may_run):
             return job
         ask = partial(_ask_which_limit_wins, calls, str(body.get("model")))
-        if identity.facts.know("limit", ask) == _NEWER_LIMIT:
+        if identity.kept.know("limit", ask) == _NEWER_LIMIT:
             return job
         return replace(job, output=readers.output_on_an_old_build(body, job.output))
 

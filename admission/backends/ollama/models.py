@@ -15,7 +15,7 @@ from admission.backends.calls import CountingCalls
 from admission.backends.ollama.turns import Turn, Turns
 from admission.backends.probe import Site
 from admission.core.errors import not_ready, uncountable
-from admission.core.facts import Facts
+from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
@@ -54,14 +54,15 @@ class Models:
     def __init__(self, calls: CountingCalls, site: Site, version: tuple[int, ...]) -> None:
         self.calls = calls
         self._has_own_engine = version < _LLAMA_CPP_FROM
-        self.facts = Facts()
+        # Each is kept under a model's digest, which changes whenever the model does.
+        self.facts = Facts(seconds=LASTING)
         self._site = site
         self._turns = Turns()
         # How many requests in progress have each length of their own, and when the last ended.
         self._using = Counter[int]()
-        self._last_used = Facts()
+        self._last_used = Facts(seconds=LASTING)
         # The length that the server last gave each model that has none of its own.
-        self._defaults = Facts()
+        self._defaults = Facts(seconds=LASTING)
         self._latest_default: int | None = None
 
     async def find(self, caller: Caller) -> Model:

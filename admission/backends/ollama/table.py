@@ -76,7 +76,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         )
 
     calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()
-    if not (models := await identity.facts.learn("models", find_models)):
+    if not (models := await identity.kept.learn("models", find_models)):
         return None
     generates, newer = Cuts.UNASKED | Cuts.BY_SLIDING, untested("Ollama", _dotted(_NEWEST_TESTED))
     server = KIND.server(

@@ -61,7 +61,7 @@ async def _signs(look: Look) -> object:
 
 
 async def _table(look: Look, identity: Identity) -> Server:
-    counter = await identity.facts.learn("counter", partial(_tested, look))
+    counter = await identity.kept.learn("counter", partial(_tested, look, identity))
     models, (longest, auto_truncates, version) = await look.model_lengths(), await _read_info(look)
     model_len, limit = (
         look.least_length(*models.values()),
@@ -94,8 +94,8 @@ async def _table(look: Look, identity: Identity) -> Server:
     )
 
 
-async def _tested(look: Look) -> PromptCounter:
-    remote = RemoteTokenizer(look.site.client, look.origin)
+async def _tested(look: Look, identity: Identity) -> PromptCounter:
+    remote = RemoteTokenizer(look.site.client, look.origin, identity.facts)
     if not await remote.check():
         raise not_ready(f"SGLang's {look.origin}/tokenize does not count what it is sent")
     return PromptCounter(remote, None)

@@ -63,7 +63,7 @@ async def probe(
 
 def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
     assert engine.identity
-    engine.identity.facts.put("shim", None)
+    engine.identity.kept.put("shim", None)
     routes = _uncounted(site) | dict(engine.routes) | rows(_NO_OTHER_ROUTE)
     spared = [row.api for row in engine.routes.values() if row.api is not OTHER]
     return Unwell(replace(engine, kind=KIND.name, routes=routes), fault, spared)
@@ -156,13 +156,13 @@ async def _running(look: Look, file: ShimFile) -> Shim:
 async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
     """A shim can restart with another system prompt between two polls, and report the same."""
     assert engine.identity and isinstance(engine.counter, PromptCounter)
-    known: Identity | None = engine.identity.facts.get("shim")
+    known: Identity | None = engine.identity.kept.get("shim")
     is_new = known is None or known.signs != shim.health
     if look.site.may_run and (is_new or look.in_doubt):
         strict = look.site.settings.on_count_mismatch == "withhold"
         await probe_billing(look.site.client, look.origin, shim, engine.counter, strict)
     if known is None or is_new:
-        engine.identity.facts.put("shim", known := Identity(KIND.name, look.origin, shim.health))
+        engine.identity.kept.put("shim", known := Identity(KIND.name, look.origin, shim.health))
     return known
 
 

@@ -47,17 +47,25 @@ class PromptCounter:
         self.remote = remote
         self.local = local
         self._style = local.style if local else Style()
-        # What may be counted locally. With no /tokenize there is no other way, nor any check.
-        self.trusted: frozenset[Feature] = frozenset(() if remote else Feature)
         # Why the local tokenizer is out of use, once it is.
         self.disagreement: str | None = None
         # A client's request showed it against /tokenize. The probes would miss that again.
         self.disproved = False
 
+    @property
+    def trusted(self) -> frozenset[Feature]:
+        """What may be counted locally. With no /tokenize there is no other way, nor any check."""
+        if self.disagreement:
+            return frozenset()
+        if not self.remote:
+            return frozenset(Feature)
+        return frozenset(self.remote.facts.get("trusted", ()))
+
     async def compare_with_server(self, model: str | None) -> None:
-        if not (self.local and self.remote):
+        if not (self.local and self.remote) or self.disagreement:
             return
         caller = Caller(model)
+        self._style = self.local.style
         if not await self._agrees(Feature.CONTENT_PARTS, caller):
             self._style = replace(self.local.style, takes_parts=True)
             if not await self._agrees(Feature.CONTENT_PARTS, caller):
@@ -66,13 +74,13 @@ class PromptCounter:
         if Feature.TEXT not in agreed:
             self.disagreement = "its token ids differ from /tokenize's"
         elif Feature.CHAT not in agreed:
-            self.trusted = agreed & {Feature.TEXT, Feature.SPECIAL_TOKENS}
+            self.remote.facts.put("trusted", agreed & {Feature.TEXT, Feature.SPECIAL_TOKENS})
         else:
-            self.trusted = agreed
+            self.remote.facts.put("trusted", agreed)
 
     def give_up_local(self, why: str) -> None:
         if not self.disagreement:
-            self.trusted, self.disagreement, self.disproved = frozenset(), why, bool(self.remote)
+            self.disagreement, self.disproved = why, bool(self.remote)
             log("warning", "local_tokenizer_off", reason=why)
 
     def describe(self) -> JsonObject:

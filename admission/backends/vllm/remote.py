@@ -13,7 +13,7 @@ from admission.backends.calls import CountingCalls, TooLongToCount, are_ids, map
 from admission.backends.client import Client
 from admission.backends.vllm.callorder import PROBE, put_names_first
 from admission.core.errors import Code, Refusal, invalid, not_ready, uncountable
-from admission.core.facts import Facts
+from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.tokenizer.conversation import with_effort_as_argument
@@ -39,14 +39,14 @@ class Query:
 
 
 class RemoteTokenizer:
-    def __init__(self, client: Client, origin: str, *, reads_effort: bool = True) -> None:
+    def __init__(self, client: Client, origin: str, facts: Facts) -> None:
         self.calls = CountingCalls(client, origin)
         # The length in the latest reply for each model. It shows a restart before a poll does.
-        self.model_lens = Facts()
+        self.model_lens = Facts(seconds=LASTING)
         # From 0.33 the server may map an effort to another, so it must be left to read the field.
-        self.reads_effort = reads_effort
+        self.reads_effort = True
         self.shortens_ids = False
-        self._habits = Facts()
+        self.facts = facts
 
     async def check(self) -> list[int]:
         """Raise unless a count can be had now: `not_ready` only if there is no such route."""
@@ -169,7 +169,7 @@ class RemoteTokenizer:
             return put_names_first(text) != text
 
         try:
-            return await self._habits.learn("prints calls", ask)
+            return await self.facts.learn("prints calls", ask)
         except Refusal:
             return True  # unknown, and the longer way is right for any template
 

@@ -55,12 +55,9 @@ class _Prefix:
 
 @dataclass(frozen=True)
 class _Missing:
-    """Why a route cannot be counted. It is false, so that it expires."""
+    """Why a route cannot be counted."""
 
     why: str
-
-    def __bool__(self) -> bool:
-        return False
 
 
 @dataclass(frozen=True)

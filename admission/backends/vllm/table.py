@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 
 from admission.backends.calls import TooLongToCount
@@ -15,7 +15,6 @@ from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.retrieval import Retrieval
 from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.errors import BadSetting, Code, Refusal
-from admission.core.facts import Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
@@ -36,10 +35,8 @@ _HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
 class _Tested:
     remote: RemoteTokenizer
     counter: PromptCounter
-    release: Release
     # The length that /tokenize gave then.
     length: int | None
-    pooling: Facts = field(default_factory=Facts)
 
 
 async def _signs(look: Look) -> object:
@@ -52,9 +49,10 @@ async def _signs(look: Look) -> object:
 
 
 async def _table(look: Look, identity: Identity) -> Server | None:
-    tested = await identity.facts.learn("tested", partial(_test, look))
+    tested = await identity.kept.learn("tested", partial(_test, look, identity))
     if not tested or (look.in_doubt and not await tested.remote.check()):
         return None
+    release = await identity.facts.learn("release", partial(_measure, look, identity, tested))
     cards, models, remote = await look.model_cards(), await look.model_lengths(), tested.remote
     model_len = look.least_length(*models.values(), tested.length)
 
@@ -63,14 +61,14 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         if (latest := remote.model_lens.get(model or "", length)) != tested.length:
             length = min(length, latest)
         cure = "For a longer context, start vLLM with --max-model-len {}.".format
-        return Window(length, cuts_for_output=tested.release.cuts_for_output, cure=cure)
+        return Window(length, cuts_for_output=release.cuts_for_output, cure=cure)
 
     engine = Tokenizing(tested.counter, window, _other_weights(cards))
     counted = endpoints(
         Maker(look.site, identity, Cuts.ON_A_SWITCH),
         engine,
-        Retrieval(remote.calls, engine, tested.pooling),
-        tested.release,
+        Retrieval(remote.calls, engine, identity.facts),
+        release,
     )
     found_none = look.site.settings.tokenizer == "auto" and not tested.counter.local
     return KIND.server(
@@ -80,27 +78,38 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         *apis.HELPERS_AND_THE_REST,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
-        findings=(*tested.release.findings(), *[_NONE_FOUND] * found_none),
+        findings=(*release.findings(), *[_NONE_FOUND] * found_none),
         counter=tested.counter,
-        shows_prompts=tested.release.shows_prompts,
+        shows_prompts=release.shows_prompts,
     )
 
 
-async def _test(look: Look) -> _Tested | None:
+async def _test(look: Look, identity: Identity) -> _Tested | None:
     site = look.site
-    remote = RemoteTokenizer(site.client, look.origin)
+    remote = RemoteTokenizer(site.client, look.origin, identity.facts)
     if not await _counts_as_vllm(remote):
         return None
-    remote.reads_effort = await remote.ask_if_it_reads_effort()
+    is_auto = site.settings.tokenizer == "auto"
+    local = await _find_tokenizer(look) if is_auto else site.tokenizer
+    tested = _Tested(remote, PromptCounter(remote, local), remote.model_lens.get(""))
+    await identity.facts.learn("release", partial(_measure, look, identity, tested))
+    if is_auto and tested.counter.disagreement:
+        return replace(tested, counter=PromptCounter(remote, None))
+    return tested
+
+
+async def _measure(look: Look, identity: Identity, tested: _Tested) -> Release:
+    """Ask /tokenize how this release and this tokenizer behave. None of it runs the model."""
+    remote = tested.remote
+    version = str((await look.get("/version")).body.get("version"))
+    # This test draws an error, which the server logs, so it is made once for each version.
+    if identity.kept.get("version") != version:
+        remote.reads_effort = await remote.ask_if_it_reads_effort()
+        identity.kept.put("version", version)
     remote.shortens_ids = await remote.ask_if_it_shortens_ids()
-    is_auto, model = site.settings.tokenizer == "auto", next(iter(await look.model_lengths()), None)
-    counter = PromptCounter(remote, await _find_tokenizer(look) if is_auto else site.tokenizer)
-    await counter.compare_with_server(model)
-    if is_auto and counter.disagreement:
-        counter = PromptCounter(remote, None)
+    await tested.counter.compare_with_server(next(iter(await look.model_lengths()), None))
     is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
-    release = Release.read((await look.get("/version")).body.get("version"), is_harmony)
-    return _Tested(remote, counter, release, remote.model_lens.get(""))
+    return Release.read(version, is_harmony)
 
 
 async def _find_tokenizer(look: Look) -> LocalTokenizer | None:
