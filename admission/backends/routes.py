@@ -51,7 +51,8 @@ class Router:
             barrier = not_ready(state.reason)
             origin = origin if isinstance(origin, str) else barrier
         elif is_closed and not barrier:
-            api, barrier = _renamed(api, "unguarded"), not_guarded(raw_path, api.needs)
+            barrier = not_guarded(raw_path, api.needs)
+            api = api if api is OTHER else _renamed(api, "unguarded")
         return Route(raw_path, api, server, origin, barrier, endpoint)
 
     def _origin(self, server: Server, row: Row, is_passed: bool) -> str | Refusal:
@@ -84,10 +85,9 @@ def _posted(server: Server, raw_path: str) -> Row:
 
 def _other(server: Server, method: str, raw_path: str, has_body: bool) -> Row:
     path = normalised(raw_path)
-    if method == "PUT":  # some servers run a prompt that is PUT
-        for one, row in server.routes.items():
-            if isinstance(row, Closed) and not row.absent and matches(one, raw_path, path):
-                return row
+    if method == "PUT":  # some servers run a prompt that is PUT, and only a POST is counted
+        row = _posted(server, raw_path)
+        return server.routes.get("*", Closed(row.api)) if isinstance(row, Endpoint) else row
     if "/v1/responses/" in path:
         return _STORED_RESPONSE
     unlisted = server.routes.get("*")

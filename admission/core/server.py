@@ -43,6 +43,8 @@ class Api:
     # Its clients work out how much history to drop from the size in a refusal.
     needs_true_size: bool = False
     runs_prompts: bool = True
+    # The methods with which it changes the server, as by loading a model or emptying a cache.
+    manages_by: tuple[str, ...] = ()
     # Its bodies are files of any size, which are passed on as they arrive.
     uploads: bool = False
     # A sentence on what the proxy needs in order to count it, for where it is closed.

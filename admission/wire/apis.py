@@ -5,6 +5,8 @@ from functools import cache
 from admission.core.server import Api, Closed, Pass
 from admission.wire import envelopes, stops
 
+WRITING_METHODS = ("POST", "PUT", "PATCH", "DELETE")
+
 CHAT = Api(
     "/v1/chat/completions",
     envelopes.openai,
@@ -48,9 +50,15 @@ EMBEDDINGS = Api(
 OTHER = Api("other", envelopes.openai, patterns=("*",))
 
 
-def helper(name: str, *patterns: str) -> Pass:
-    """A route that runs no prompt."""
-    return Pass(Api(name, envelopes.openai, patterns, runs_prompts=False))
+def helper(name: str, *patterns: str, manages: bool = False) -> Pass:
+    """A route that runs no prompt. With `manages`, a write to it changes the server."""
+    methods = WRITING_METHODS if manages else ()
+    return Pass(Api(name, envelopes.openai, patterns, runs_prompts=False, manages_by=methods))
+
+
+def management(*patterns: str, methods: tuple[str, ...] = WRITING_METHODS) -> Pass:
+    """Routes that run no prompt, and change the server when they get one of these methods."""
+    return Pass(Api("other", envelopes.openai, patterns, runs_prompts=False, manages_by=methods))
 
 
 @cache
@@ -61,5 +69,3 @@ def unguarded(*patterns: str) -> Closed:
 
 COUNT_TOKENS = Pass(Api("/v1/messages/count_tokens", envelopes.anthropic, runs_prompts=False))
 HELPERS = (helper("/tokenize"), helper("/detokenize"), COUNT_TOKENS)
-# For a server on which a route that no kind knows is forwarded.
-HELPERS_AND_THE_REST = (*HELPERS, Pass(OTHER))

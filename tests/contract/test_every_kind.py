@@ -275,11 +275,27 @@ async def test_a_route_that_only_another_kind_counts_never_reaches_it(chain):
     assert foreign
 
 
-async def test_an_unknown_route_is_closed_or_is_reported_as_uncounted(chain):
-    chain.server.answer("/unheard-of", {"choices": [], "usage": {"prompt_tokens": 1}})
-    await chain.proxy.post("/unheard-of", {"prompt": "a"})
-    outcome = "uncounted" if chain.server.received("/unheard-of") else "refused"
-    assert await chain.outcomes() == ({outcome: 1}, 0)
+@pytest.mark.parametrize("method", ["POST", "PUT"])
+async def test_an_unknown_route_is_closed(chain, method):
+    for path in "/unheard-of", "/api/v0/chat/completions":
+        if method == "POST" and chain.proxy.gate.route(method, path).endpoint:
+            continue  # llama.cpp counts /chat/completions under any prefix
+        reply = await chain.proxy.send(method, path, b'{"prompt": "a"}')
+        assert (reply.status in (403, 404), chain.server.received(path)) == (True, []), path
+
+
+async def test_a_prompt_that_is_put_is_not_forwarded(chain):
+    for path in chain.paths:
+        chain.server.seen.clear()
+        reply = await chain.proxy.send("PUT", path, json.dumps(chain.body(path)).encode())
+        assert (reply.status in (403, 404), chain.server.received(path)) == (True, []), path
+
+
+async def test_a_route_that_pass_opens_is_reported_as_uncounted(chain, serve, tmp_path):
+    ledger = tmp_path / "passed"
+    proxy = await serve(chain.server, "--pass", "/unheard-of", "--ledger", ledger)
+    await proxy.post("/unheard-of", {"prompt": "a"})
+    assert Outcomes.read([str(ledger)]).tally()["uncounted"] == 1
 
 
 async def test_no_body_makes_the_proxy_fail(chain):

@@ -138,7 +138,7 @@ async def test_each_request_leaves_one_log_line_and_its_marks(serve, vllm):
     refused = await proxy.post(COMPLETIONS, completion(words(60)), {"X-Request-Id": '\xe9 "odd"'})
     await proxy.post(CHAT, chat(max_tokens=9000))
     for number in range(3):
-        await proxy.post(f"/made/up/{number}", {})
+        await proxy.post(f"/made/up/{number}/render", {})
 
     lines = await soon(lambda: len(found := proxy.events("request")) == 6 and found)
     assert (

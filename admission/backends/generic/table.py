@@ -84,7 +84,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     listed: list[Row] = [
         make(api, read, engine.count, engine.show) for api, read in READERS.items()
     ]
-    listed += apis.HELPERS_AND_THE_REST
+    listed += apis.HELPERS
     server = KIND.server(identity, models, *listed, model_len=model_len, counter=counter)
     return unless_disproved(server)
 

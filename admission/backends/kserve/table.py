@@ -21,6 +21,8 @@ from admission.tokenizer.prompts import Prompt, Text
 from admission.wire import apis
 
 _PREFIX = "/openai"
+# It loads and unloads models there.
+_REPOSITORY = apis.management("/v2/repository/*")
 _CAPITALS = Text("London Paris Warsaw Nairobi Jakarta Bogotá", add_special_tokens=True)
 
 
@@ -49,7 +51,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     counted = [make(api, read, count, show) for api, read in readers.items()]
     known = {"model_len": model_len, "counter": counters[0]}
     server = KIND.server(
-        identity, dict.fromkeys(names), *counted, *apis.HELPERS_AND_THE_REST, **known
+        identity, dict.fromkeys(names), *counted, *apis.HELPERS, _REPOSITORY, **known
     )
     prefixed = {_PREFIX + path: row for path, row in rows(*counted).items()}
     return unless_disproved(replace(server, routes=prefixed | dict(server.routes)))
@@ -97,4 +99,11 @@ def _lower_casing(name: str) -> LocalTokenizer:
     return LocalTokenizer(name, do_lower_case=True)
 
 
-KIND = Kind("kserve", "KServe", tuple(READERS), (":predict", ":explain", "/infer"), _signs, _table)
+KIND = Kind(
+    "kserve",
+    "KServe",
+    (*READERS, _REPOSITORY.api),
+    (":predict", ":explain", "/infer"),
+    _signs,
+    _table,
+)

@@ -51,9 +51,12 @@ _RERANK = Api(
 )
 _HELPERS = (
     *apis.HELPERS,
-    *map(apis.helper, ("/apply-template", "/props", "/lora-adapters", "/input_tokens")),
-    *map(apis.helper, ("/models/load", "/models/unload", "/api/show")),
-    apis.helper("/slots/{id}", "/slots/*"),
+    *map(apis.helper, ("/apply-template", "/input_tokens", "/api/show")),
+    apis.helper("/props", manages=True),
+    apis.helper("/lora-adapters", manages=True),
+    apis.helper("/models/load", manages=True),
+    apis.helper("/models/unload", manages=True),
+    apis.helper("/slots/{id}", "/slots/*", manages=True),
 )
 
 

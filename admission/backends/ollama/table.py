@@ -43,14 +43,21 @@ EMBED = replace(
 )
 OLD_EMBED = replace(GENERATE, name="/api/embeddings", content=("prompt",), answer=("embedding",))
 _OPENAI_CHAT = replace(apis.CHAT, content=CHAT.content)
-_MANAGEMENT = (
-    *(
-        Api(f"/api/{name}", envelopes.plain, runs_prompts=False)
-        for name in ("pull", "push", "show", "create", "copy", "delete", "me", "signout")
-    ),
-    Api("/api/experimental/web_search", envelopes.plain, runs_prompts=False),
-    Api("/api/experimental/web_fetch", envelopes.plain, runs_prompts=False),
-    Api("/api/blobs", envelopes.plain, ("/api/blobs/sha256*",), runs_prompts=False, uploads=True),
+_SHOW = Api("/api/show", envelopes.plain, runs_prompts=False)
+_PULL = replace(_SHOW, name="/api/pull", manages_by=apis.WRITING_METHODS)
+# These run no prompt, so they go on even where the release cannot be guarded.
+_PASSED = (
+    _SHOW,
+    replace(_SHOW, name="/api/me"),
+    replace(_SHOW, name="/api/experimental/web_search"),
+    replace(_SHOW, name="/api/experimental/web_fetch"),
+    _PULL,
+    replace(_PULL, name="/api/push"),
+    replace(_PULL, name="/api/create"),
+    replace(_PULL, name="/api/copy"),
+    replace(_PULL, name="/api/delete"),
+    replace(_PULL, name="/api/signout"),
+    replace(_PULL, name="/api/blobs", patterns=("/api/blobs/sha256*",), uploads=True),
 )
 
 
@@ -92,13 +99,13 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         endpoint(apis.RESPONSES, partial(openai.read_responses, version=version), generates),
         endpoint(apis.MESSAGES, anthropic.read, generates),
         apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
-        *map(Pass, _MANAGEMENT),
+        *map(Pass, _PASSED),
         judges_host=True,
         length_of=models.length_of,
         findings=(newer,) if version[:2] > _NEWEST_TESTED else (),
     )
     reason = _why_unguardable(version)
-    return Unwell(server, reason, spared=_MANAGEMENT) if reason else server
+    return Unwell(server, reason, spared=_PASSED) if reason else server
 
 
 def _too_old(api: Api, body: JsonObject) -> NoReturn:
@@ -127,7 +134,7 @@ KIND = Kind(
     "Ollama",
     apis=(
         *(CHAT, GENERATE, EMBED, OLD_EMBED, _OPENAI_CHAT, apis.COMPLETIONS, apis.EMBEDDINGS),
-        *(apis.RESPONSES, apis.MESSAGES, *_MANAGEMENT),
+        *(apis.RESPONSES, apis.MESSAGES, *_PASSED),
     ),
     closed=("/v1/images/generations", "/v1/images/edits", "/v1/audio/transcriptions"),
     signs=_signs,

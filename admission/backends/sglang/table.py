@@ -3,6 +3,7 @@
 from functools import partial
 
 from admission.backends.probe import Kind, Look, untested, version_in
+from admission.backends.sglang.passed import PASSED
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.tokenizing import Tokenizing, windows
@@ -86,7 +87,7 @@ async def _table(look: Look, identity: Identity) -> Server:
             engine.show,
             cuts,
         ),
-        *apis.HELPERS_AND_THE_REST,
+        *PASSED,
         model_len=model_len,
         findings=(*[unused] * bool(look.site.tokenizer), *[newer] * (version > _NEWEST_TESTED)),
         limits={"max_input_len": limit},
@@ -120,7 +121,7 @@ async def _read_info(look: Look) -> tuple[int, bool, tuple[int, ...]]:
 KIND = Kind(
     "sglang",
     "SGLang",
-    (apis.CHAT, apis.COMPLETIONS),
+    (apis.CHAT, apis.COMPLETIONS, *(row.api for row in PASSED)),
     ("/generate", "/encode", "/classify", "/vertex_generate", "/invocations"),
     _signs,
     _table,

@@ -64,8 +64,8 @@ async def probe(
 def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
     assert engine.identity
     engine.identity.kept.put("shim", None)
-    routes = _uncounted(site) | dict(engine.routes) | rows(_NO_OTHER_ROUTE)
-    spared = [row.api for row in engine.routes.values() if row.api is not OTHER]
+    routes = _uncounted(site) | _routes_of(engine) | rows(_NO_OTHER_ROUTE)
+    spared = [row.api for row in engine.routes.values()]
     return Unwell(replace(engine, kind=KIND.name, routes=routes), fault, spared)
 
 
@@ -91,13 +91,18 @@ def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server
     return replace(
         engine,
         kind=KIND.name,
-        routes=own | dict(engine.routes) | rows(_NO_OTHER_ROUTE),
+        routes=own | _routes_of(engine) | rows(_NO_OTHER_ROUTE),
         findings=(*engine.findings, *_findings(site, shim)),
         limits={
             "shim_record_tokens": (record_limit(shim), _FROM_HEALTH),
             "shim_context_tokens": (context_limit(shim), _FROM_BOTH),
         },
     )
+
+
+def _routes_of(engine: Server) -> dict[str, Row]:
+    """The shim's clients may use the vLLM behind it, but not manage it."""
+    return {path: row for path, row in engine.routes.items() if not row.api.manages_by}
 
 
 def unidentified(site: Site, engine_origin: str | None) -> Server:

@@ -9,6 +9,7 @@ from admission.backends.calls import TooLongToCount
 from admission.backends.probe import Kind, Look
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
+from admission.backends.vllm.passed import PASSED
 from admission.backends.vllm.readers import chat, cohere, scoring
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.remote import RemoteTokenizer
@@ -75,7 +76,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         identity,
         models,
         *counted,
-        *apis.HELPERS_AND_THE_REST,
+        *PASSED,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
         findings=(*release.findings(), *[_NONE_FOUND] * found_none),
@@ -150,7 +151,7 @@ KIND = Kind(
     apis=(
         *(apis.CHAT, chat.BATCH_API, apis.COMPLETIONS, apis.RESPONSES, apis.MESSAGES),
         *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, INVOCATIONS),
-        *(helper.api for helper in apis.HELPERS),
+        *(row.api for row in PASSED),
     ),
     closed=(
         *("/generative_scoring", "/v2/chat", "/inference/v1/generate"),

@@ -188,3 +188,9 @@ async def test_the_old_scripts_variables_still_configure_it(serve, shim, tmp_pat
     proxy = await serve(None, env={**env, "ADMIT_SHIM": str(tmp_path / "shim.py")})
     assert (await proxy.post(SYSTEM_ONE, decision(words(100)))).json["cap"] == 90
     assert not (tmp_path / "__pycache__").exists()
+
+
+async def test_the_vllm_behind_a_shim_cannot_be_managed_through_it(serve, start, vllm):
+    proxy = await serve(start.shim(vllm))
+    assert (await proxy.post("/scale_elastic_ep", {})).status == 404
+    assert not vllm.received("/scale_elastic_ep")
