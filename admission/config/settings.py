@@ -161,7 +161,7 @@ class Settings(BaseSettings):
     upstream_api_key: Key | None = _setting(None, "KEY", "Key to send to the server")
     upstream_timeout: Seconds = _setting(600, "SECONDS", "Longest silence from the server", gt=0)
 
-    cap: Cap = _setting(32000, "TOKENS", "Longest prompt to admit, or auto for no cap")
+    cap: Cap = _setting("auto", "TOKENS", "Longest prompt, or auto for no cap; 32000 with --shim")
     agent: bool = _setting(False, "", "Settings that suit a coding agent")
     total_cap: Positive | None = _setting(None, "TOKENS", "Largest decision; the cap if unset")
     max_model_len: Positive | None = _setting(None, "TOKENS", "Context length, if none is reported")

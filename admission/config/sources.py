@@ -21,6 +21,8 @@ _FOR_AN_AGENT = {
     "tokenizer": "auto",
     "developer_as_system": True,
 }
+# The shim's usual limit on a state, which its clients know as the seat limit.
+_CAP_WITH_A_SHIM = 32000
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
@@ -43,9 +45,12 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         sources[variable_of(field)] = flag_of(field)
     overridden = (one for one in in_file if one in flags or variable_of(one) in variables)
     try:
-        if Settings(**values).agent:
+        given = Settings(**values)
+        if given.agent:
             implied = {variable_of(field): value for field, value in _FOR_AN_AGENT.items()}
             values, sources = implied | values, dict.fromkeys(implied, "--agent") | sources
+        if given.shim:
+            values.setdefault(variable_of("cap"), _CAP_WITH_A_SHIM)
         return Settings(**values).with_sources(sources, tuple(overridden))
     except ValidationError as error:
         # pydantic's own text would quote the value, which may be a key.

@@ -26,7 +26,6 @@ spec:
           - --port=8090
           - --tokenizer=/mnt/models
           - --max-model-len=32768
-          - --cap=32768
         ports:
           - {name: http, containerPort: 8090, protocol: TCP}
         startupProbe:

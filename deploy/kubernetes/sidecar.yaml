@@ -19,7 +19,7 @@ spec:
       containers:
         - name: proxy
           image: admission-proxy:0.2.0
-          args: [--cap=32000, "--upstream=http://127.0.0.1:8000"]
+          args: ["--upstream=http://127.0.0.1:8000"]
           ports:
             - {name: http, containerPort: 18092, protocol: TCP}
           startupProbe:

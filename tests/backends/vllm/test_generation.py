@@ -167,3 +167,10 @@ async def test_a_different_bill_is_logged_and_measured_but_the_reply_goes_on(ser
     (event,) = await soon(lambda: proxy.events("count_mismatch"))
     assert (event["counted"], event["billed"]) == (31, 40)
     assert await proxy.metric("admission_count_mismatches_total", route=CHAT) == 1
+
+
+async def test_there_is_no_cap_unless_one_is_asked_for_or_a_shim_is_behind(serve, start):
+    vllm, body = start.vllm(131072), chat(words(35_000), max_tokens=16384)
+    assert (await (await serve(vllm)).post(CHAT, body)).status == 200
+    refused = await (await serve(start.shim(vllm))).verdict(CHAT, body)
+    assert (refused["code"], refused["limit"]) == ("context_length_exceeded", 32000)
