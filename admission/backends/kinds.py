@@ -48,6 +48,19 @@ def known_closed(raw_path: str) -> Api | None:
     return _first_at(raw_path, _CLOSED_APIS)
 
 
+def changes_a_server(method: str, raw_path: str) -> bool:
+    """Whether some kind of server is managed by such a request. It need not be identified yet."""
+    path = normalised(raw_path)
+    if method in ("DELETE", "PATCH"):
+        return "/v1/responses/" not in path  # a stored response is its client's own
+    return any(
+        matches(pattern, raw_path, path) or matches(pattern, path, path)
+        for api in _APIS
+        if method in api.manages_by
+        for pattern in api.paths
+    )
+
+
 def _first_at(raw_path: str, apis: tuple[Api, ...]) -> Api | None:
     path = normalised(raw_path)
     for api in apis:

@@ -135,6 +135,8 @@ class NamedClient(BaseModel):
 
     key: Key
     cap: Cap | None = None
+    # It may use the routes that change the server.
+    admin: bool = False
 
 
 def _setting(default: Any, metavar: str, text: str, **checks: Any) -> Any:

@@ -15,6 +15,7 @@ class Code(StrEnum):
     UNCOUNTABLE = "uncountable"
     INVALID_REQUEST = "invalid_request"
     UNAUTHORIZED = "unauthorized"
+    ADMIN_REQUIRED = "admin_required"
     ROUTE_NOT_GUARDED = "route_not_guarded"
     NOT_FOUND = "not_found"
     REQUEST_TIMEOUT = "request_timeout"
@@ -33,6 +34,7 @@ _FIXED_STATUS = {
     Code.LOGITS_PROCESSOR_NOT_ALLOWED: 422,
     Code.UNCOUNTABLE: 422,
     Code.UNAUTHORIZED: 401,
+    Code.ADMIN_REQUIRED: 403,
     Code.ROUTE_NOT_GUARDED: 403,
     Code.NOT_FOUND: 404,
     Code.REQUEST_TIMEOUT: 408,

@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from admission.backends.kinds import changes_a_server
 from admission.backends.routes import Route
 from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings
@@ -139,6 +140,8 @@ class App:
         request = exchange.request
         if self._keys and not _needs_no_key(request, path):
             exchange.sender = self._keys.sender_of(request.headers)
+        if exchange.sender.name and not route.endpoint and changes_a_server(request.method, path):
+            exchange.sender.check_may_manage()
         if route.api is _LIMITS:
             return exchange.reply(describe(self.gate, exchange.sender.cap))
         if self.draining:

@@ -15,14 +15,29 @@ class Sender(NamedTuple):
     # Both are None unless the key is a named client's.
     name: str | None = None
     cap: Cap | None = None
+    may_manage: bool = True
+    # It has sent one of the proxy's keys.
+    has_key: bool = False
+
+    def check_may_manage(self) -> None:
+        """Raise unless this client may change the server."""
+        if not self.may_manage:
+            raise Refusal(
+                Code.ADMIN_REQUIRED,
+                "This route changes the server, and this client may only use it. To allow that, "
+                "put `admin = true` in the client's table in the proxy's config file.",
+            )
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
         # Found by digest, so the time that a look-up takes tells nothing of any key.
-        self._senders = {_digest(key.get_secret_value()): Sender() for key in settings.api_key}
+        self._senders = {
+            _digest(key.get_secret_value()): Sender(has_key=True) for key in settings.api_key
+        }
         for name, client in settings.clients.items():
-            self._senders[_digest(client.key.get_secret_value())] = Sender(name, client.cap)
+            sender = Sender(name, client.cap, may_manage=client.admin, has_key=True)
+            self._senders[_digest(client.key.get_secret_value())] = sender
 
     def sender_of(self, headers: CIMultiDictProxy[str]) -> Sender:
         scheme, _, token = headers.get("Authorization", "").partition(" ")

@@ -50,7 +50,9 @@ class Relay:
         if self._site.settings.requires_key:
             for name in KEY_HEADERS:
                 headers.popall(name, None)
-            headers.update(client.credentials)
+            # A health probe or a CORS preflight needs no key, so it must not be lent one.
+            if exchange.sender.has_key:
+                headers.update(client.credentials)
         url = URL(origin + (target or request.rel_url.raw_path_qs), encoded=True)
         exchange.sent_at = time.perf_counter()
         try:
