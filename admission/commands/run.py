@@ -32,11 +32,8 @@ from admission.server.app import App
 from admission.server.lifecycle import serving
 
 _READY_SECONDS = 15
-_SECRET = re.compile(
-    r"""((?:key|token|secret|password)['"]?[=: ]\s*['"]?|Bearer |Basic |://(?=[^/\s]*@))"""
-    r"""[^\s,'"@]+|\bsk-[\w-]+""",
-    re.IGNORECASE,
-)
+# A flag's name, without any value that is joined to it.
+_FLAG = re.compile(r"--[a-z][a-z0-9_-]{0,40}(?==|$)|-[A-Za-z]")
 
 
 @dataclass(frozen=True)
@@ -72,8 +69,7 @@ async def run(settings: Settings, plan: Plan) -> int:
     else:
         print("", *report.lines(findings), sep="\n")
     if plan.html:
-        shown = _without_keys(shlex.join(plan.command), settings)
-        report.write_page(plan.html, findings, [str(ledger)], shown)
+        report.write_page(plan.html, findings, [str(ledger)], _without_values(plan.command))
     if plan.json:
         report.write(plan.json, json.dumps(findings.as_json()) + "\n")
     return status if settings.agent else 0 if findings.is_whole else 1
@@ -137,11 +133,17 @@ async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Findin
     return Findings.of(run, compared)
 
 
-def _without_keys(command: str, settings: Settings) -> str:
-    own = *settings.api_key, settings.upstream_api_key, *(c.key for c in settings.clients.values())
-    for key in filter(None, own):
-        command = command.replace(key.get_secret_value(), "...")
-    return _SECRET.sub(lambda found: f"{found[1] or ''}...", command)
+def _without_values(command: Sequence[str]) -> str:
+    """Give a command's program and the names of its flags. Any other word may be a secret."""
+    program, *arguments = command
+    words = [Path(program).name]
+    for argument in arguments:
+        flag = _FLAG.match(argument)
+        if flag:
+            words.append(flag[0])
+        if (not flag or flag[0] != argument) and words[-1] != "...":
+            words.append("...")
+    return " ".join(words)
 
 
 def _summary(findings: Findings, program: str, status: int) -> str:

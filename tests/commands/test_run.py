@@ -137,22 +137,21 @@ def test_a_run_with_no_prompt_is_not_whole_and_one_with_no_data_says_so(prove):
 
 def test_the_command_has_the_address_and_its_failure_is_the_runs(vllm, tmp_path):
     script = """curl -s -o /dev/null $OPENAI_BASE_URL/completions -d '{"prompt": "a"}'
-    echo $ANTHROPIC_BASE_URL $OLLAMA_HOST {url}; exit 3 # api_key=SECRET \x1b[2J
-    --apikey SECRET apiKey=SECRET -H 'Authorization: Basic SECRET' -k OWN_SECRET"""
-    flags = "--upstream-api-key", "OWN_SECRET", "--html", (page := tmp_path / "page.html")
-    done = run("run", *vllm.flags, *flags, "--", "sh", "-c", script)
+    echo $ANTHROPIC_BASE_URL $OLLAMA_HOST {url}; exit 3"""
+    done = run("run", *vllm.flags, "--", "sh", "-c", script)
     assert (done.returncode, len(set(done.stdout.splitlines()[0].split()))) == (1, 1)
     assert (
         "1 of 1 distinct prompts were answered whole. The command failed: sh exited 3"
         in done.stdout
     )
-    html = page.read_text()
-    assert ("SECRET" in html, "\x1b" in html, "api_key=..." in html, "sha256:" in html) == (
-        False,
-        False,
-        True,
-        True,
-    )
+
+
+def test_the_page_shows_only_the_program_and_the_names_of_its_flags(vllm, tmp_path):
+    words = ["SECRET", "--auth", "SECRET", "--pw=SECRET", "-uSECRET", "--SECRET", "-v", "\x1b[2J"]
+    run("run", *vllm.flags, "--html", tmp_path / "page.html", "--", "/bin/true", *words)
+    html = (tmp_path / "page.html").read_text()
+    assert "<code>true ... --auth ... --pw ... -u ... -v ...</code>" in html
+    assert ("SECRET" in html, "sha256:" in html) == (False, True)
 
 
 @pytest.mark.parametrize(
