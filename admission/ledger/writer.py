@@ -1,6 +1,7 @@
 """Append to a ledger. Each line is handed to the kernel whole, so a killed proxy loses none."""
 
 import io
+import os
 from pathlib import Path
 
 from admission.core.jsonbody import encode
@@ -30,7 +31,12 @@ class Writer:
         self._file.close()
 
     def _open(self) -> None:
-        self._file, self._torn = io.FileIO(self._path, "a+"), False
+        self._file, self._torn = io.FileIO(self._path, "a+", opener=_open_privately), False
         if self._file.seekable() and self._file.seek(0, io.SEEK_END):
             self._file.seek(-1, io.SEEK_END)
             self._torn = self._file.read(1) != b"\n"
+
+
+def _open_privately(path: str, flags: int) -> int:
+    """A fingerprint confirms a guess at a prompt, so only its owner may read a new ledger."""
+    return os.open(path, flags, 0o600)

@@ -89,3 +89,8 @@ def _asking(*options):
 )
 def test_all_that_the_model_reads_is_in_a_fingerprint(api, one, other):
     assert fingerprints(one, api.content) != fingerprints(other, api.content)
+
+
+async def test_a_new_ledger_is_private(serve, vllm, tmp_path):
+    await serve(vllm, "--ledger", tmp_path / "run.jsonl")
+    assert (tmp_path / "run.jsonl").stat().st_mode & 0o777 == 0o600
