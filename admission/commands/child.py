@@ -22,6 +22,8 @@ _WITH_V1 = (
 _BARE = ("ANTHROPIC_BASE_URL", "OLLAMA_HOST", "TYPESAFE_BASE_URL")
 # The SDKs do not start without one.
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "TYPESAFE_API_KEY", "VLLM_API_KEY", "PROXY_API_KEY")
+# With the server's key a command could go around the proxy, and with the others act as any client.
+_PROXYS_KEYS = ("ADMIT_UPSTREAM_API_KEY", "ADMIT_API_KEY", "ADMIT_CLIENTS")
 
 
 @dataclass
@@ -32,11 +34,10 @@ class Child:
     @classmethod
     def through(cls, url: str, command: Sequence[str], settings: Settings) -> Self:
         own = settings.api_key[0].get_secret_value() if settings.api_key else None
-        env = (
-            dict.fromkeys(_KEYS, "unused")
-            | dict(os.environ)
-            | dict.fromkeys(_KEYS if own else (), own or "")
-        )
+        inherited = {name: value for name, value in os.environ.items() if name not in _PROXYS_KEYS}
+        env = dict.fromkeys(_KEYS, "unused") | inherited
+        if own:
+            env |= dict.fromkeys(_KEYS, own)
         env |= dict.fromkeys(_WITH_V1, f"{url}/v1") | dict.fromkeys(_BARE, url)
         # A web proxy could not reach this machine's loopback.
         direct = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))

@@ -183,3 +183,9 @@ def test_a_signal_reaches_the_command_and_nothing_is_left_running(vllm, number):
         os.kill(process.pid, number)
         assert (b"sh exited 7" in process.stdout.read(), process.wait()) == (True, 1)
     eventually(lambda: not left_behind.is_running() or left_behind.status() == "zombie")
+
+
+def test_the_command_is_not_handed_the_servers_key_or_a_named_clients(vllm):
+    keys = {"ADMIT_UPSTREAM_API_KEY": "SECRET", "ADMIT_CLIENTS": '{"app": {"key": "SECRET2"}}'}
+    done = run("run", *vllm.flags, "--api-key", "own", "--", "env", env=keys)
+    assert ("OPENAI_API_KEY=own\n" in done.stdout, "SECRET" in done.stdout) == (True, False)
