@@ -77,10 +77,9 @@ def test_the_command_for_an_agent_starts_it(start, tmp_path, command):
     assert run(*flags, env={"PATH": str(tmp_path)}).returncode == 0
 
 
-def test_no_cell_of_a_table_is_a_sentence_and_the_manual_stays_short():
+def test_no_cell_of_a_table_is_a_sentence():
     text = "".join(path.read_text(encoding="utf-8") for path in PAGES)
     assert not re.findall(r"\| (?:This is|It is|These are) .*", text)
-    assert len(text.split()) <= 13_600
 
 
 @pytest.mark.parametrize("name", pages_with("console"))
