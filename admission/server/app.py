@@ -3,7 +3,7 @@
 import asyncio
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from admission.backends.kinds import changes_a_server
 from admission.backends.routes import Route
@@ -81,7 +81,7 @@ class App:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
         if path in _PROBES and request.method in _READS:
-            return self._probe(path)
+            return self._probe(request, path)
         route = self._route(request, path)
         exchange, bookkeeper = Exchange.begin(request, route.api), self.pipeline.bookkeeper
         exchange.for_ledger = bookkeeper is not None and _may_run_a_prompt(request, route)
@@ -177,10 +177,12 @@ class App:
             raise verdict.refusal
         return exchange.reply(summary(verdict))
 
-    def _probe(self, path: str) -> web.Response:
+    def _probe(self, request: web.BaseRequest, path: str) -> web.Response:
         if path == "/metrics":
             headers = {"Server": SERVER_NAME, "Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-            return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
+            is_trusted = not self._keys or self._keys.find_sender(request.headers) is not None
+            page = self._metrics.page(with_client_names=is_trusted)
+            return web.Response(body=page, headers=headers)
         if path == "/healthz":
             return json_response({"alive": True})
         if problem := self._problem():

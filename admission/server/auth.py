@@ -39,13 +39,25 @@ class Keys:
             sender = Sender(name, client.cap, may_manage=client.admin, has_key=True)
             self._senders[_digest(client.key.get_secret_value())] = sender
 
-    def sender_of(self, headers: CIMultiDictProxy[str]) -> Sender:
+    def find_sender(self, headers: CIMultiDictProxy[str]) -> Sender | None:
+        """Give the client whose key the request has, if it has any."""
+        keys = [headers.get("X-Api-Key", "")]
         scheme, _, token = headers.get("Authorization", "").partition(" ")
-        for key in token if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""):
-            if (sender := self._senders.get(_digest(key.strip()))) is not None:
+        if scheme.lower() == "bearer":
+            keys.insert(0, token)
+        for key in keys:
+            sender = self._senders.get(_digest(key.strip()))
+            if sender is not None:
                 return sender
-        message = "Send the proxy's key as `Authorization: Bearer KEY` or as `x-api-key`."
-        raise Refusal(Code.UNAUTHORIZED, message)
+        return None
+
+    def sender_of(self, headers: CIMultiDictProxy[str]) -> Sender:
+        """Give the client whose key the request has, or raise."""
+        sender = self.find_sender(headers)
+        if sender is None:
+            message = "Send the proxy's key as `Authorization: Bearer KEY` or as `x-api-key`."
+            raise Refusal(Code.UNAUTHORIZED, message)
+        return sender
 
 
 def _digest(key: str) -> bytes:

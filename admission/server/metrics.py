@@ -10,6 +10,7 @@ from prometheus_client import (
     Metric,
     ProcessCollector,
     disable_created_metrics,
+    generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
@@ -34,7 +35,14 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
         self.requests = counter("requests", "Requests, by outcome.", "route", "verdict", "code")
-        self.client_requests = counter("client_requests", "By named client.", "client", "verdict")
+        # It has the clients' names, so it is kept apart, for callers that have a key.
+        self._private_registry = CollectorRegistry()
+        self.client_requests = Counter(
+            "admission_client_requests",
+            "By named client.",
+            ["client", "verdict"],
+            registry=self._private_registry,
+        )
         self.output_limits = counter("output_limits", "Output limits written.", "route", "action")
         self.uncounted_posts = counter("uncounted_posts", "POSTs forwarded with no count.", "route")
         self.unread = counter("unread", "Requests with text that goes unread.", "route", "place")
@@ -47,6 +55,13 @@ class Metrics(Collector):
         slow = 0.01, 0.05, 0.25, 1, 5, 15, 60, 300
         self.count_seconds = histogram("count_seconds", "Time to parse, count and judge.", *quick)
         self.upstream_seconds = histogram("upstream_seconds", "Time to the reply's end.", *slow)
+
+    def page(self, *, with_client_names: bool) -> bytes:
+        """The body of GET /metrics."""
+        page = generate_latest(self.registry)
+        if with_client_names:
+            page += generate_latest(self._private_registry)
+        return page
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"admission_{name}", text, registry=self.registry).set_function(read)

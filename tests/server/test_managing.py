@@ -79,3 +79,11 @@ async def test_a_request_that_needs_no_key_is_not_lent_the_servers(serve, vllm, 
     await (await serve(vllm, *config)).get("/health?from=a-stranger")
     (seen,) = [seen for seen in vllm.seen if "stranger" in seen.target]
     assert "Authorization" not in seen.headers
+
+
+async def test_the_metrics_name_clients_only_to_a_caller_with_a_key(serve, vllm, config):
+    proxy = await serve(vllm, *config)
+    await proxy.get("/v1/models", {"X-Api-Key": "app"})
+    for key, is_named in ("", False), ("wrong", False), ("operator", True):
+        page = (await proxy.get("/metrics", {"X-Api-Key": key})).body
+        assert (b"admission_ready 1" in page, b'client="app"' in page) == (True, is_named)

@@ -62,8 +62,8 @@ async def test_each_named_client_has_its_key_its_cap_and_its_name(serve, vllm, c
         None,
     ]
     requests = "admission_client_requests_total"
-    assert await proxy.metric(requests, client="batch", verdict="refused") == 1
-    assert await proxy.metric(requests, client='agent "7"', verdict="admitted") == 2
+    assert await proxy.metric(requests, key="new", client="batch", verdict="refused") == 1
+    assert await proxy.metric(requests, key="new", client='agent "7"', verdict="admitted") == 2
     assert all("k2" not in seen.headers.values() for seen in vllm.seen)
 
 

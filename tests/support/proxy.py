@@ -114,8 +114,9 @@ class Endpoint:
             "POST", path, payload, {"Content-Type": "application/json", **(headers or {})}
         )
 
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+    def metric(self, name, key="", **labels):
+        page = self.get("/metrics", {"X-Api-Key": key}).body.decode()
+        families = text_string_to_metric_families(page)
         return sum(
             sample.value
             for family in families
