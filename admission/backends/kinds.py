@@ -4,7 +4,7 @@ from admission.backends.generic import table as generic
 from admission.backends.kserve import table as kserve
 from admission.backends.llamacpp import table as llamacpp
 from admission.backends.ollama import table as ollama
-from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
+from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in, unhealthy
 from admission.backends.sglang import table as sglang
 from admission.backends.shim import table as shim
 from admission.backends.shim.loader import load_shim
@@ -12,7 +12,7 @@ from admission.backends.tei import table as tei
 from admission.backends.vllm import table as vllm
 from admission.core.errors import Refusal
 from admission.core.server import Api, Identity, Pass, Server, rows
-from admission.core.states import Event, Lost, Unwell
+from admission.core.states import Event, Unwell
 from admission.wire.apis import unguarded
 from admission.wire.paths import matches, normalised
 
@@ -108,13 +108,24 @@ async def signs_now(look: Look, identity: Identity) -> object:
 
 
 async def _recheck(look: Look, same: Identity) -> Event | Absent:
-    # The last kind is only what is left when no other is found, and a negative fact expires.
-    if same.kind == KINDS[-1].name and same.facts.get("another kind") is None:
+    # A generic server is only what is left when no other kind is found, and a passing fault may
+    # have hidden the true one. It is looked for again only where there is a reason to.
+    if same.kind == generic.KIND.name and await _may_be_another_kind(look, same):
         for kind in KINDS[1:-1]:
             if isinstance(await kind.probe(look, None), Server | Unwell):
                 return Absent()
         same.facts.put("another kind", False)
     return await _BY_NAME[same.kind].probe(look, same)
+
+
+async def _may_be_another_kind(look: Look, same: Identity) -> bool:
+    if same.facts.get("another kind") is False:
+        return False
+    try:
+        owners = [card.get("owned_by") for card in await look.model_cards()]
+    except Refusal:
+        return False  # the probe that follows reports it
+    return look.in_doubt or any(owner in ("vllm", "sglang", "llamacpp") for owner in owners)
 
 
 def _keep_disproof(last: Server, found: Server) -> None:
@@ -124,11 +135,9 @@ def _keep_disproof(last: Server, found: Server) -> None:
 
 
 async def _stranger(look: Look) -> Event:
-    origin, health, models = look.origin, await look.get("/health"), await look.get("/v1/models")
+    origin, health, models = look.origin, await look.first_health(), await look.get("/v1/models")
     if health.status >= 500:
-        return Lost(
-            f"{origin}/health answered {health.status}; wait for the server, or see its log"
-        )
+        raise unhealthy(origin, health.status)
     if models.status in (401, 403):
         reason = f"{origin}/v1/models answered {models.status}; pass --upstream-api-key"
     else:

@@ -3,16 +3,24 @@
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from http import HTTPStatus
+from typing import Any, NamedTuple, Self
 
 from admission.backends.client import Answer, Client
 from admission.config.settings import Settings
-from admission.core.errors import Refusal, not_ready
+from admission.core.errors import Code, Refusal, not_ready
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Api, Finding, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.tokenizer.local import LocalTokenizer
 from admission.wire.apis import unguarded
+
+
+class FirstHealth(NamedTuple):
+    """A server's answer on /health, and what its /v1/models said at that time."""
+
+    answer: Answer
+    listing: object
 
 
 @dataclass
@@ -24,6 +32,8 @@ class Site:
     tokenizer: LocalTokenizer | None
     # Whether a tiny request may be run on the model to test a count.
     may_run: bool = True
+    # By origin. An entry goes when its server is lost. See Look.first_health.
+    first_health: dict[str, FirstHealth] = field(default_factory=dict)
 
     @property
     def engine(self) -> str:
@@ -53,10 +63,31 @@ class Look:
             except Refusal as refusal:
                 if refusal.is_delay:
                     raise
+                self.site.first_health.pop(self.origin, None)
                 flag = "--upstream" if self.origin == self.site.settings.upstream else "--vllm"
                 advice = advice or f"start the server, or check {flag}"
                 raise not_ready(f"{refusal.message}; {advice}") from None
         return self._pages[page]
+
+    async def first_health(self, advice: str | None = None) -> Answer:
+        """Give /health as the server first answered it. Use it until the server's kind is known.
+
+        LiteLLM's /health runs every model, and SGLang's generates a token. So a stranger's is asked
+        for again only if its list of models has changed.
+        """
+        status = (await self.get("/v1/models", advice)).status
+        listing = status, [card.get("id") for card in await self.model_cards()]
+        first = self.site.first_health.get(self.origin)
+        if first and first.listing == listing:
+            return first.answer
+        try:
+            answer = await self.get("/health", advice)
+        except Refusal as refusal:
+            if refusal.code is not Code.UPSTREAM_TIMEOUT:
+                raise
+            answer = Answer(HTTPStatus.GATEWAY_TIMEOUT, {}, {})
+        self.site.first_health[self.origin] = FirstHealth(answer, listing)
+        return answer
 
     async def model_cards(self) -> list[JsonObject]:
         """The entries of /v1/models. There are none if it wants a key that the proxy lacks."""
@@ -126,6 +157,10 @@ def untested(title: str, newest: str) -> Finding:
     return Finding(
         "note", "version", f"this {title} is newer than {newest}, the newest that was tested"
     )
+
+
+def unhealthy(origin: str, status: int) -> Refusal:
+    return not_ready(f"{origin}/health answered {status}; wait for the server, or see its log")
 
 
 def as_event(refusal: Refusal) -> Lost | Slow:

@@ -42,6 +42,8 @@ class Watch:
         """Drop all that was measured on the server. Requests in progress go on."""
         for endpoint in self.state.server.endpoints.values():
             endpoint.identity.forget()
+        if not isinstance(self.state, Up):
+            self._site.first_health.clear()
         self.doubt()
 
     def apply(self, event: Event) -> None:
@@ -86,6 +88,7 @@ class Watch:
         same = state.server.identity if is_known else None
         while isinstance(found := await self._finder.probe(look, state.server, same), Absent):
             self.apply(Lost("the server behind has changed, and is being checked"))
+            self._site.first_health.clear()
             same = None
         if isinstance(found, Slow):
             if look.in_doubt:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shlex
 import sys
 import tempfile
 import time

@@ -4,11 +4,14 @@ import asyncio
 import threading
 
 import pytest
+from admission.shim import reference_shim
 from aiohttp import web
 
 from admission.backends import watch
 from admission.backends.vllm import remote
+from admission.core import facts
 from admission.testing.simulator import MODEL
+from tests.standins.others import Generic
 from tests.support.inprocess import soon
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
@@ -190,3 +193,40 @@ async def test_a_count_does_not_outlive_its_server_though_an_adapter_may_come(
     await soon(listed)
     proceed.set()
     assert ((await sending).status, len(vllm.received(CHAT))) == (status, status == 200)
+
+
+@pytest.fixture
+def gateway(start):
+    """As on LiteLLM, a call to its /health would run every model."""
+    server = start.server(Generic(512))
+    server.answer("/health", {"healthy_count": 1})
+    return server
+
+
+async def looks_at(server, times):
+    server.seen.clear()
+    await soon(lambda: len(server.received("/v1/models")) >= times)
+    return {seen.path for seen in server.seen}
+
+
+async def test_a_generic_server_is_watched_through_its_models_alone(serve, gateway, monkeypatch):
+    monkeypatch.setattr(facts, "NEGATIVE_SECONDS", 0.01)
+    await serve(gateway)
+    assert len(gateway.received("/health")) == 1
+    assert await looks_at(gateway, 4) == {"/v1/models"}
+
+
+@pytest.mark.parametrize("flags", [(), ("--shim", reference_shim.__file__)])
+async def test_the_health_of_a_server_that_is_not_identified_is_asked_for_once(
+    serve, gateway, flags
+):
+    proxy = await serve(None, "--upstream", gateway.url, *flags, ready=False)
+    await proxy.wait_not_ready("--")
+    assert "/health" not in await looks_at(gateway, 4)
+
+
+async def test_a_health_route_that_hangs_is_not_asked_again(serve, gateway, monkeypatch):
+    monkeypatch.setattr(watch, "SILENCE_SECONDS", 0.5)
+    gateway.instead["/health"] = hang
+    await serve(gateway)
+    assert len(gateway.received("/health")) == 1

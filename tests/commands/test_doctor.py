@@ -42,7 +42,7 @@ def test_a_server_that_is_down(start):
         *shim.flags
     )
     shim.stop()
-    assert f"cannot connect to {shim.url}/health; start the shim" in faults(*shim.flags)
+    assert f"cannot connect to {shim.url}/v1/models; start the shim" in faults(*shim.flags)
 
 
 def test_a_shim_with_no_flag_and_a_flag_with_no_shim(start, vllm):

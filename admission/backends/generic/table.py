@@ -69,12 +69,12 @@ async def _signs(look: Look) -> object:
     listing = await look.get("/v1/models")
     if isinstance(listing.body.get("data"), list):
         return await look.model_lengths()
-    return {} if listing.status == 401 and (await look.get("/health")).status == 200 else None
+    if listing.status == 401 and (await look.first_health()).status == 200:
+        return {}
+    return None
 
 
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
-    if (await look.get("/health")).status >= 500:
-        return None
     why = "has OpenAI's API, but no /tokenize that counts as vLLM's does"
     tokenizer, models = required_tokenizer(look, why), await look.model_lengths()
     model_len = look.least_length(*models.values())

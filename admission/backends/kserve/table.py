@@ -34,7 +34,7 @@ async def _signs(look: Look) -> list[str] | None:
 
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     names, ready = await _signs(look) or [], await look.get("/v2/health/ready")
-    if ready.status == 404 or (await look.get("/health")).status != 404:
+    if ready.status == 404 or (await look.first_health()).status != 404:
         return None
     if ready.status != 200:
         raise not_ready(f"KServe's {look.origin}/v2/health/ready answered {ready.status}")

@@ -68,7 +68,7 @@ async def _signs(look: Look) -> Version | None:
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     async def find_models() -> Models | None:
         # Servers that only imitate Ollama's routes have this one.
-        is_imitation = (await look.get("/health")).status != 404
+        is_imitation = (await look.first_health()).status != 404
         return None if is_imitation else Models(calls, look.site, version)
 
     def count(job: Job[Native], caller: Caller) -> Tally:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+from admission.backends.client import Answer
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
 from admission.backends.shim import decisions
 from admission.backends.shim.billing import decision_tally, probe_billing
@@ -123,13 +124,27 @@ def _uncounted(site: Site) -> dict[str, Row]:
 
 async def _signs(look: Look) -> ShimHealth | str | None:
     """What the shim says of itself, or why that is of no use."""
-    settings = look.site.settings
-    advice = "start the shim, or check --upstream" if settings.shim else None
-    answer = await look.at(settings.upstream).get("/health", advice)
+    answer = await _health(look.at(look.site.settings.upstream))
     try:
         return ShimHealth.read(answer.body) if "shim" in answer.body else None
     except Refusal as refusal:
         return refusal.message
+
+
+async def _health(look: Look) -> Answer:
+    """Give the upstream's /health. It is asked for anew only while the upstream may be a shim."""
+    is_expected = look.site.settings.shim is not None
+    advice = "start the shim, or check --upstream" if is_expected else None
+    first = look.site.first_health.get(look.origin)
+    if first and "shim" in first.answer.body:
+        answer = await look.get("/health", advice)
+        if "shim" not in answer.body:
+            look.site.first_health.pop(look.origin, None)
+        return answer
+    answer = await look.first_health(advice)
+    if is_expected and answer.status != 200:
+        return await look.get("/health", advice)
+    return answer
 
 
 async def _without_its_file(look: Look, identity: Identity) -> Unwell:
@@ -145,7 +160,7 @@ async def _vllm_of(look: Look) -> str | None:
 
 
 async def _running(look: Look, file: ShimFile) -> Shim:
-    answer = await look.get("/health")
+    answer = await _health(look)
     if "shim" not in answer.body:
         raise not_ready(
             f"{look.origin}/health answered {answer.status} and not as a shim does; "

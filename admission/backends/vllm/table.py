@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from admission.backends.calls import TooLongToCount
-from admission.backends.probe import Kind, Look
+from admission.backends.probe import Kind, Look, unhealthy
 from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
 from admission.backends.vllm.passed import PASSED
@@ -42,16 +42,23 @@ class _Tested:
 
 async def _signs(look: Look) -> object:
     """LoRA adapters come and go, and change neither the tokenizer nor the length."""
-    if (health := await look.get("/health")).status != 200:
+    has_no_health = 400 <= (await look.first_health()).status < 500
+    if has_no_health or (await look.get("/v1/models")).status >= 500:
         return None
     cards = (card for card in await look.model_cards() if not card.get("parent"))
     keys = ("id", "root", "max_model_len", "owned_by")
-    return list(health.body), [[card.get(key) for key in keys] for card in cards]
+    return [[card.get(key) for key in keys] for card in cards]
 
 
 async def _table(look: Look, identity: Identity) -> Server | None:
     tested = await identity.kept.learn("tested", partial(_test, look, identity))
-    if not tested or (look.in_doubt and not await tested.remote.check()):
+    if not tested:
+        return None
+    # Now that it is known to be vLLM, its /health is known to run no model.
+    health = await look.get("/health")
+    if health.status != 200:
+        raise unhealthy(look.origin, health.status)
+    if look.in_doubt and not await tested.remote.check():
         return None
     release = await identity.facts.learn("release", partial(_measure, look, identity, tested))
     cards, models, remote = await look.model_cards(), await look.model_lengths(), tested.remote
