@@ -1,15 +1,19 @@
 """The coding agents that `run --agent` sets up, from outside and for one run only."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from admission.commands.blindspots import why_no_tools
+from admission.commands import rehearsal
+from admission.commands.blindspots import judge_sample, why_no_tools
 from admission.commands.child import Child
+from admission.commands.rehearsal import Extra, Rehearsal
 from admission.core.errors import BadSetting
 from admission.core.server import Server
+from admission.core.unread import Place
+from admission.core.verdict import Refuse
 from admission.gate import Gate
 
 
@@ -19,6 +23,8 @@ class Seat(NamedTuple):
     url: str
     model: str
     window: int
+    # What the model would not see, and the agent must therefore not send.
+    unseen: Collection[Extra]
 
     @property
     def output(self) -> int:
@@ -34,7 +40,19 @@ class Agent:
     # Its own instructions and tools, with room for a turn and an answer.
     least_window: int
     set_up: Callable[[Seat], SetUp]
+    rehearsal: Rehearsal
     sends_tools: bool = True
+
+
+# Each of these settings adds tools of the type `namespace`.
+_CODEX_NAMESPACES = (
+    "features.apps",
+    "features.goals",
+    "features.multi_agent",
+    "tools.experimental_request_user_input.enabled",
+)
+# Claude Code sends these files to the model as images or documents.
+_VIEWED_SUFFIXES = ("png", "jpg", "jpeg", "gif", "webp", "pdf")
 
 
 def _codex(seat: Seat) -> SetUp:
@@ -48,13 +66,25 @@ def _codex(seat: Seat) -> SetUp:
         # A server that ran the search would add to the prompt after it was counted.
         "web_search": "disabled",
     }
-    return ["-m", seat.model, *(w for key, to in config.items() for w in ("-c", f"{key}={to}"))], {}
+    switched_off: list[str] = []
+    if Extra.NAMESPACES in seat.unseen:
+        switched_off += _CODEX_NAMESPACES
+    if Extra.IMAGES in seat.unseen:
+        switched_off.append("features.view_image")
+    arguments = ["-m", seat.model]
+    for key, value in (dict.fromkeys(switched_off, "false") | config).items():
+        arguments += ["-c", f"{key}={value}"]
+    return arguments, {}
 
 
 def _claude(seat: Seat) -> SetUp:
     # It picks other models for small jobs.
     tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("HAIKU", "SONNET", "OPUS"))
-    return ["--model", seat.model], dict.fromkeys(tiers, seat.model) | {
+    arguments = []
+    if Extra.IMAGES in seat.unseen:
+        # This flag takes every word up to the next flag, so it must come before --model.
+        arguments = ["--disallowedTools", *(f"Read(//**/*.{end})" for end in _VIEWED_SUFFIXES)]
+    return [*arguments, "--model", seat.model], dict.fromkeys(tiers, seat.model) | {
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(seat.window),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(seat.output),
     }
@@ -78,11 +108,11 @@ def _aider(seat: Seat) -> SetUp:
 
 
 AGENTS = {
-    "codex": Agent(12_000, _codex),
+    "codex": Agent(12_000, _codex, rehearsal.CODEX),
     # It keeps 13,000 tokens free, and gives up if it must compact at every turn.
-    "claude": Agent(32_000, _claude),
-    "opencode": Agent(12_000, _opencode),
-    "aider": Agent(4_000, _aider, sends_tools=False),
+    "claude": Agent(32_000, _claude, rehearsal.CLAUDE_CODE),
+    "opencode": Agent(12_000, _opencode, rehearsal.OPENCODE),
+    "aider": Agent(4_000, _aider, rehearsal.AIDER, sends_tools=False),
 }
 
 
@@ -100,8 +130,34 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
         )
     if agent.sends_tools and (why := await why_no_tools(gate, {"model": model})):
         raise BadSetting(f"{name} needs tools, and {why}")
-    arguments, variables = agent.set_up(Seat(url, model, scope.limit))
+    if lost := await _lost_places(gate, agent.rehearsal, model):
+        raise BadSetting(
+            f"{model} would never see what {name} sends in these places: {', '.join(lost)}. "
+            "Choose a model whose chat template prints them, or accept the loss with "
+            f"--allow-unread {','.join(lost)}"
+        )
+    unseen = await _unseen_extras(gate, agent.rehearsal, model)
+    arguments, variables = agent.set_up(Seat(url, model, scope.limit, unseen))
     return Child([program, *arguments, *own], child.env | variables)
+
+
+async def _lost_places(gate: Gate, rehearsed: Rehearsal, model: str) -> list[Place]:
+    """Give the places in which the agent's own requests would be refused as unread."""
+    lost: set[Place] = set()
+    for request in rehearsed.essentials:
+        verdict = await judge_sample(gate, rehearsed.api, {"model": model, **request})
+        lost.update(verdict.unread)
+    return sorted(lost - gate.rules.allowed_unread)
+
+
+async def _unseen_extras(gate: Gate, rehearsed: Rehearsal, model: str) -> list[Extra]:
+    """Give the extras that would go unread, or that the server would reject."""
+    unseen = []
+    for extra, request in rehearsed.extras.items():
+        verdict = await judge_sample(gate, rehearsed.api, {"model": model, **request})
+        if isinstance(verdict, Refuse):
+            unseen.append(extra)
+    return unseen
 
 
 def _only_model(server: Server) -> str:

@@ -3,7 +3,7 @@
 from admission.core.errors import Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.server import Finding, Server
+from admission.core.server import Api, Finding, Server
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
 from admission.gate import Gate, Request
@@ -53,7 +53,7 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Fin
     unread = []
     takes_chats = False
     for name, (place, sample) in _SAMPLES.items():
-        verdict = await _judge(gate, model | sample)
+        verdict = await judge_sample(gate, CHAT, model | sample)
         if place in verdict.unread:
             unread.append(name)
         if verdict.count:
@@ -67,13 +67,15 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Fin
 
 async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
     """The server's reason, if it rejects a chat that has tools."""
-    verdict = await _judge(gate, model | _WITH_TOOLS)
+    verdict = await judge_sample(gate, CHAT, model | _WITH_TOOLS)
     if isinstance(verdict, Refuse) and verdict.refusal.code is Code.INVALID_REQUEST:
         cure = "Choose a model whose chat template takes them."
         return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {cure}"
     return None
 
 
-async def _judge(gate: Gate, chat: JsonObject) -> Verdict:
-    with (caller := Caller()).lifetime:
-        return await gate.judge(gate.route("POST", CHAT.name), Request(encode(chat), caller=caller))
+async def judge_sample(gate: Gate, api: Api, body: JsonObject) -> Verdict:
+    """Judge a request of the proxy's own, which is not forwarded."""
+    caller = Caller()
+    with caller.lifetime:
+        return await gate.judge(gate.route("POST", api.name), Request(encode(body), caller=caller))

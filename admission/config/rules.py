@@ -3,7 +3,6 @@
 from admission.config.settings import Cap, Settings
 from admission.config.spyre import read_hardware
 from admission.core.limits import UNLIMITED, Limits, Window
-from admission.core.unread import Place
 
 # An answer needs a sixteenth of the context, or this many tokens if that is less.
 _ANSWERS_SHARE = 16
@@ -15,7 +14,7 @@ class Rules:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.hardware = read_hardware(settings)
-        self.allowed_unread = {*settings.allow_unread, *[Place.IMAGES] * settings.agent}
+        self.allowed_unread = set(settings.allow_unread)
 
     def caps(self, clients_cap: Cap | None = None) -> tuple[int, int]:
         """The cap and the total cap, for a client that may have a cap of its own."""

@@ -30,7 +30,7 @@ async def test_it_stands_for_other_settings_and_one_that_is_given_wins(serve, vl
     )
     assert (await proxy.post(CHAT, chat(max_tokens=9000))).outcome == (400, "max_tokens_too_large")
     reply = await proxy.post(CHAT, talk(said("user", "See?", images=["AAAA"])))
-    assert (reply.status, reply.headers["X-Admission-Unread"]) == (200, "images")
+    assert (reply.code, reply.headers["X-Admission-Unread"]) == ("truncation_refused", "images")
 
 
 async def test_with_no_tokenizer_to_be_found_it_says_so_once_and_the_server_counts(serve, vllm):
@@ -122,6 +122,42 @@ def test_a_window_that_is_too_small_is_named_with_its_cure(start, agent_env):
     said = run("doctor", *flags).stdout
     assert "smol:latest takes 4096 tokens, too few for codex (12000), claude (32000)" in said
     assert (cure in said, "--cap auto" in said) == (True, False)
+
+
+def drops_calls(messages, tools):
+    return prints_everything([message | {"tool_calls": None} for message in messages], tools)
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode"])
+def test_text_that_the_agent_must_send_and_the_model_would_not_see_stops_the_run(
+    start, agent_env, agent
+):
+    flags = start.server(Ollama(32768, drops_calls)).flags
+    done = run("run", "--agent", *flags, "--", agent, env=agent_env)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.endswith("--allow-unread tool_calls\n")
+    allowed = "--allow-unread", "tool_calls"
+    assert run("run", "--agent", *flags, *allowed, "--", agent, env=agent_env).returncode == 5
+
+
+@pytest.mark.parametrize(
+    ("agent", "place", "setting"),
+    [
+        ("codex", "tools", "-c features.multi_agent=false "),
+        ("codex", "images", "-c features.view_image=false "),
+        ("claude", "images", "--disallowedTools Read(//**/*.png) "),
+    ],
+)
+def test_what_the_model_would_not_see_is_switched_off_unless_it_is_allowed(
+    start, agent_env, agent, place, setting
+):
+    def arguments(*flags):
+        done = run("run", "--agent", *server.flags, *flags, "--", agent, env=agent_env)
+        return done.stdout.splitlines()[0]
+
+    server = start.server(Ollama(32768))
+    assert setting in arguments()
+    assert setting not in arguments("--allow-unread", place)
 
 
 def rejects_tools(messages, tools):

@@ -31,7 +31,7 @@ _OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE"
 @contextmanager
 def _ollama():
     with gguf.ollama(gguf.OLLAMAS[-1], CONTEXT) as server:
-        gguf.create(server, "agent", template=GO["agent"])  # it drops `developer` messages
+        gguf.create(server, "agent", template=GO["agent with calls"])  # it drops `developer`
         yield server
 
 
@@ -96,4 +96,4 @@ def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, tmp_
         True,
         0,
     )
-    assert found["unread"].keys() <= {"tools", "reasoning", "name"}
+    assert found["unread"].keys() <= {"tools", "reasoning"}

@@ -33,7 +33,10 @@ class Canner(StandIn):
             return web.Response(body=reply.body, status=reply.status, headers=kind)
         body = json.loads(raw)
         self.sizes.append(tokens := await asyncio.to_thread(self._bill, request.path, body))
-        events = form(tokens, *self._next_step(body))
+        step = self._next_step(body)
+        if not body.get("stream"):
+            return web.json_response(_WHOLE_FORMS[request.path](tokens, *step))
+        events = form(tokens, *step)
         frames = (
             f"event: {one.get('type')}\n" * ("type" in one) + f"data: {json.dumps(one)}\n\n"
             for one in events
@@ -133,4 +136,19 @@ def _messages(tokens, text, name, arguments):
     yield {"type": "message_stop"}
 
 
+def _whole_chat(tokens, text, name, arguments):
+    first, last = _chat(tokens, None if name else text, name, arguments)
+    choice = last["choices"][0] | {"message": first["choices"][0]["delta"]}
+    named = {"id": "c", "object": "chat.completion", "created": 1, "model": "smol"}
+    return named | {"choices": [choice], "usage": last["usage"]}
+
+
+def _whole_response(tokens, *step):
+    *_, item_done, completed = _responses(tokens, *step)
+    item = item_done["item"] | {"id": f"item_{tokens}", "status": "completed"}
+    named = {"object": "response", "created_at": 1, "model": "smol", "status": "completed"}
+    return completed["response"] | named | {"id": f"resp_{tokens}", "output": [item]}
+
+
+_WHOLE_FORMS = {"/v1/chat/completions": _whole_chat, "/v1/responses": _whole_response}
 _FORMS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}

@@ -34,6 +34,10 @@ GO = {
     "{{ if and (eq $i 1) $.System }}{{ $.System }} {{ end }}U: {{ .Content }}"
     '{{ else if eq .Role "assistant" }}A: {{ .Content }}{{ end }}{{ end }}',
 }
+# The same, but it prints a call that has text beside it.
+GO["agent with calls"] = GO["agent"].replace(
+    "{{ else if .ToolCalls }}", "{{ end }}{{ if .ToolCalls }}"
+)
 
 
 def said(role, content=_LONG, **fields):
