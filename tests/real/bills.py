@@ -25,6 +25,21 @@ def check_counts_equal_bills(proxy, path, spell, streams=True):
         assert logged(proxy, reply)["billed_tokens"] == reply.total, body
 
 
+def check_a_stopped_response_is_incomplete(proxy):
+    """The prompt leaves room for a few words, and the model would say many more."""
+    client = openai.OpenAI(base_url=f"{proxy.url}/v1", api_key="unused")
+    asked = {"model": "smol", "input": "7 " * 225, "temperature": 0.01}
+    whole = client.responses.create(**asked)
+    *_, last_event = client.responses.create(**asked, stream=True)
+    assert last_event.type == "response.incomplete"
+    for response in whole, last_event.response:
+        assert response.usage.input_tokens + response.usage.output_tokens == CONTEXT
+        assert (response.status, response.incomplete_details.reason) == (
+            "incomplete",
+            "max_output_tokens",
+        )
+
+
 def check_the_sdks(proxy, *, has_messages):
     overflow, long = f"maximum context length is {CONTEXT} tokens", chat(words(CONTEXT))
     client = openai.OpenAI(base_url=f"{proxy.url}/v1", api_key="unused")

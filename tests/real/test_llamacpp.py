@@ -4,7 +4,12 @@ import json
 
 import pytest
 
-from tests.real.bills import check_counts_equal_bills, check_the_sdks, logged
+from tests.real.bills import (
+    check_a_stopped_response_is_incomplete,
+    check_counts_equal_bills,
+    check_the_sdks,
+    logged,
+)
 from tests.support import gguf
 from tests.support import plain_conversations as spell
 from tests.support.gguf import CONTEXT
@@ -147,3 +152,9 @@ def test_embeddings_behind_a_key(start, build):
         for path in "/v1/embeddings", "/embeddings", "/embedding":
             reply = proxy.post(path, {"content": ["a", words(700)]})
             assert (reply.outcome, "`content[1]` has 700" in reply.message) == (OVERFLOW, True)
+
+
+def test_a_response_that_stops_at_the_proxys_limit_is_incomplete(proxy, server):
+    if not server.is_new:
+        pytest.skip("this build has no Responses route")
+    check_a_stopped_response_is_incomplete(proxy)

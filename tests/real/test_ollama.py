@@ -6,7 +6,11 @@ import json
 import ollama as sdk
 import pytest
 
-from tests.real.bills import check_counts_equal_bills, check_the_sdks
+from tests.real.bills import (
+    check_a_stopped_response_is_incomplete,
+    check_counts_equal_bills,
+    check_the_sdks,
+)
 from tests.support import gguf, tinymodels
 from tests.support import plain_conversations as spell
 from tests.support.gguf import CONTEXT
@@ -125,6 +129,20 @@ def test_limits_are_read_as_ollama_reads_them(proxy):
     ):
         found = verdict(proxy, path, body)
         assert found["max_tokens"] == CONTEXT - found["prompt_tokens"]
+
+
+def test_a_prompt_that_would_leave_a_stump_of_an_answer_is_too_long(proxy, ollama):
+    told = [{"role": "system", "content": "word " * 487}, *chat("Tell a story.")["messages"]]
+    assert proxy.post(CHAT, chat(messages=told)).outcome == OVERFLOW
+    if ollama.is_new:
+        notes = "Notes: " + "The barn is red and old. " * 69 + "\nExplain what a barn is."
+        assert proxy.post("/v1/responses", {"model": "smol", "input": notes}).outcome == OVERFLOW
+        check_a_stopped_response_is_incomplete(proxy)
+
+
+def test_max_completion_tokens_is_honoured(proxy):
+    reply = proxy.post(CHAT, chat("Name one farm animal.", max_completion_tokens=3, temperature=0))
+    assert reply.json["usage"]["completion_tokens"] == 3
 
 
 def test_the_length_is_the_requests_or_the_models_or_the_servers(proxy):
