@@ -1,3 +1,3 @@
 """admission-proxy. The public interface is the command and its HTTP API, not these modules."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -18,7 +18,7 @@ from tests.support.proxy import COMMAND, ROOT, clean_env, run
 from tests.support.requests import CHAT, SYSTEM_ONE, chat, decision
 from tests.support.servers import words
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def page(name):

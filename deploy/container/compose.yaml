@@ -23,7 +23,7 @@ services:
     restart: unless-stopped
 
   proxy:
-    image: admission-proxy:0.2.0
+    image: admission-proxy:0.3.0
     build: {context: ../.., dockerfile: deploy/container/Dockerfile}
     environment:
       ADMIT_CAP: "32000"

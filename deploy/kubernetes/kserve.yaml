@@ -20,7 +20,7 @@ spec:
         limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}
     containers:
       - name: transformer-container # under any other name, traffic goes around the proxy
-        image: admission-proxy:0.2.0
+        image: admission-proxy:0.3.0
         args:
           - --upstream=http://localhost:8080
           - --port=8090

@@ -18,7 +18,7 @@ spec:
       terminationGracePeriodSeconds: 45
       containers:
         - name: proxy
-          image: admission-proxy:0.2.0
+          image: admission-proxy:0.3.0
           args: ["--upstream=http://127.0.0.1:8000"]
           ports:
             - {name: http, containerPort: 18092, protocol: TCP}
