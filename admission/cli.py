@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from admission import system
+from admission.runtime import system
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,8 +4,8 @@ import itertools
 import random
 import string
 
+from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
-from admission.tokenizer.local import load_pretrained
 
 
 class Writer:

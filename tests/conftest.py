@@ -7,8 +7,9 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
-from admission import gate, logs
 from admission.backends import watch
+from admission.gate import gate
+from admission.runtime import logs
 from tests.standins.shim import ShimServer
 from tests.standins.vllm import Vllm
 from tests.support import inprocess

@@ -11,7 +11,7 @@ import pytest
 from admission.config.settings import Settings, flag_of
 from admission.config.sources import load_settings
 from admission.core.errors import Code, Refusal
-from admission.ledger.format import CommandLine, EndLine, RequestLine, ResultLine, RunLine
+from admission.proof.ledger.format import CommandLine, EndLine, RequestLine, ResultLine, RunLine
 from admission.testing.simulator import MODEL
 from tests.standins import MAKERS
 from tests.support.proxy import COMMAND, ROOT, clean_env, run

@@ -9,23 +9,23 @@ from pathlib import Path
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from admission.apis import fingerprint
+from admission.apis.common import CHAT
+from admission.apis.replies import ReplyScanner
+from admission.apis.skeleton import skeletons
 from admission.core.errors import BadSetting, Refusal
 from admission.core.job import Allowance
 from admission.core.jsonbody import parse_object
-from admission.datasets import samples
-from admission.datasets.datafile import Layout, open_data
-from admission.datasets.records import Reading
-from admission.ledger import fingerprint
-from admission.ledger.findings import Findings
-from admission.ledger.outcomes import Outcomes
-from admission.ledger.page import page
-from admission.wire.apis import CHAT
-from admission.wire.replies import ReplyScanner
-from admission.wire.skeleton import skeletons
+from admission.proof.datasets import samples
+from admission.proof.datasets.datafile import Layout, open_data
+from admission.proof.datasets.records import Reading
+from admission.proof.ledger.findings import Report
+from admission.proof.ledger.outcomes import Outcomes
+from admission.proof.ledger.page import page
 from tests.support import agents
 from tests.support.arbitrary import damaged
 from tests.support.requests import DATA, decision
-from tests.wire.test_replies import REPLIES
+from tests.apis.test_replies import REPLIES
 
 EXAMPLES = settings(max_examples=int(os.environ.get("FUZZ", "60")))
 BODIES = [agents.codex(), agents.claude_code(), agents.openai_agent(), decision({"a": 1}, 3)]
@@ -114,6 +114,6 @@ def test_data_files(file, how, layout):
 def test_ledgers(at, data):
     line = data.draw(mangled(st.just(LEDGER[at])) | damaged([parse_object(LEDGER[at])]))
     with saved("run.jsonl", b"\n".join([*LEDGER[:at], line, *LEDGER[at + 1 :]])) as name:
-        findings = Findings.of(Outcomes.read([name]), None)
+        findings = Report.of(Outcomes.read([name]), None)
         assert findings.as_json()["ok"] == findings.verdict.startswith("This run was whole")
         assert page(findings, {}, "").startswith("<!doctype html>")

@@ -12,10 +12,10 @@ import tracemalloc
 
 import pytest
 
-from admission.backends.client import Answer
 from admission.core.job import Caller
 from admission.core.verdict import Refuse
-from admission.gate import Request
+from admission.gate.gate import Request
+from admission.runtime.client import Answer
 from tests.contract.requests import request_for, runs_a_prompt
 from tests.standins import MAKERS
 from tests.support import agents

@@ -1,5 +1,7 @@
 """The table of the kinds of server, and how the one behind is picked from it."""
 
+from admission.apis.common import unguarded
+from admission.apis.paths import matches, normalised
 from admission.backends.generic import table as generic
 from admission.backends.kserve import table as kserve
 from admission.backends.llamacpp import table as llamacpp
@@ -13,8 +15,6 @@ from admission.backends.vllm import table as vllm
 from admission.core.errors import Refusal
 from admission.core.server import Api, Identity, Pass, Server, rows
 from admission.core.states import Event, Unwell
-from admission.wire.apis import unguarded
-from admission.wire.paths import matches, normalised
 
 # Each is asked in turn whether the server is its own, so the surest signs come first.
 KINDS: tuple[Kind, ...] = (

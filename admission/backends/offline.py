@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from admission.apis.reading import in_the_form_of
 from admission.backends.generic.table import READERS
 from admission.backends.kinds import COUNTED_APIS
 from admission.backends.probe import Site
@@ -12,19 +13,18 @@ from admission.backends.shim import table as shim
 from admission.backends.shim.health import ShimHealth
 from admission.backends.shim.loader import ShimFile, load_shim
 from admission.backends.shim.rendering import Shim
-from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import Maker, invoking
 from admission.backends.vllm.formulas import Formula, Method, score_tally
-from admission.backends.vllm.readers import chat, cohere, messages, pooling, responses, scoring
-from admission.backends.vllm.readers.scoring import Scoring
-from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.count import LOOSE
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.server import Cuts, Endpoint, Identity, Server, Tally, rows
-from admission.tokenizer.prompts import Prompt
-from admission.wire.reading import in_the_form_of
+from admission.counting.counter import PromptCounter
+from admission.counting.prompts import Prompt
+from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
+from admission.counting.readers.scoring import Scoring
+from admission.counting.tokenizing import Tokenizing, windows
 
 Form = TypeVar("Form")
 

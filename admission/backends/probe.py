@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import Any, NamedTuple, Self
 
-from admission.backends.client import Answer, Client
+from admission.apis.common import unguarded
 from admission.config.settings import Settings
 from admission.core.errors import Code, Refusal, not_ready
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Api, Finding, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
-from admission.tokenizer.local import LocalTokenizer
-from admission.wire.apis import unguarded
+from admission.counting.local import LocalTokenizer
+from admission.runtime.client import Answer, Client
 
 
 class FirstHealth(NamedTuple):

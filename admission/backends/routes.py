@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from admission.apis.common import OTHER, helper
+from admission.apis.paths import matches, normalised
 from admission.backends.kinds import known_api, known_closed
 from admission.core.errors import Code, Refusal, not_guarded, not_ready
 from admission.core.server import Api, Closed, Endpoint, Pass, Row, Server
 from admission.core.states import State
-from admission.wire.apis import OTHER, helper
-from admission.wire.paths import matches, normalised
 
 _SAFE = ("GET", "HEAD", "OPTIONS")
 _STORED_RESPONSE = helper("/v1/responses/{id}")

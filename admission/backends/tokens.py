@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from admission import workers
-from admission.backends.calls import CountingCalls, are_ids
 from admission.backends.probe import Site
 from admission.core.errors import invalid
 from admission.core.job import Caller
 from admission.core.jsonbody import encode
-from admission.tokenizer.prompts import Text
+from admission.counting.calls import CountingCalls, are_ids
+from admission.counting.prompts import Text
+from admission.runtime import workers
 
 
 class Tokens:

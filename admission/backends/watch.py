@@ -6,13 +6,13 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
+from admission.apis.common import OTHER
 from admission.backends.kinds import Finder, signs_now
 from admission.backends.probe import Absent, Look, Site
 from admission.core.errors import Refusal, not_ready
 from admission.core.server import Api, Identity, Server
 from admission.core.states import Down, Event, Lost, Slow, State, Unidentified, Up, after
-from admission.logs import log, log_crash
-from admission.wire.apis import OTHER
+from admission.runtime.logs import log, log_crash
 
 PROBE_SECONDS = 5
 # A server that has sent nothing at all for this long is taken to hang.

@@ -7,17 +7,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from admission.apis import fingerprint
 from admission.backends.probe import Site
 from admission.backends.tokens import Tokens
 from admission.commands.checkoutput import IgnoredFields
 from admission.core.errors import BadSetting, Refusal
 from admission.core.jsonbody import JsonObject, encode
-from admission.datasets import finder, samples
-from admission.datasets.datafile import Row, files_of, open_data
-from admission.datasets.records import Reading
-from admission.ledger import fingerprint
-from admission.ledger.comparison import Claims, Comparison
-from admission.ledger.outcomes import Outcomes, key_of
+from admission.proof.datasets import finder, samples
+from admission.proof.datasets.datafile import Row, files_of, open_data
+from admission.proof.datasets.records import Reading
+from admission.proof.ledger.comparison import Claims, Comparison
+from admission.proof.ledger.outcomes import Outcomes, key_of
 
 _NO_TOKENIZER = (
     "Some prompts were sent as token ids, which cannot be matched with text unless --tokenizer "

@@ -14,7 +14,7 @@ from admission.core.errors import BadSetting
 from admission.core.server import Server
 from admission.core.unread import Place
 from admission.core.verdict import Refuse
-from admission.gate import Gate
+from admission.gate.gate import Gate
 
 
 class Seat(NamedTuple):

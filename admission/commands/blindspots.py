@@ -1,14 +1,14 @@
 """What the model at hand does not read, found with one tiny chat for each place."""
 
+from admission.apis.common import CHAT
 from admission.core.errors import Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Api, Finding, Server
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
-from admission.gate import Gate, Request
-from admission.tokenizer.probes import PROBE_TOOLS
-from admission.wire.apis import CHAT
+from admission.counting.probes import PROBE_TOOLS
+from admission.gate.gate import Gate, Request
 
 _ASK = {"role": "user", "content": "Why?"}
 _REPLY = {"role": "assistant", "content": "So."}

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 
+from admission.apis.common import OTHER
 from admission.backends.offline import without_a_server
 from admission.commands.checkoutput import CheckOutput
 from admission.config.settings import Settings
@@ -11,10 +12,9 @@ from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Server
 from admission.core.verdict import Refuse, Verdict
-from admission.datasets.datafile import open_data
-from admission.datasets.records import Reading, Record
-from admission.gate import Gate, Request, open_gate
-from admission.wire.apis import OTHER
+from admission.gate.gate import Gate, Request, open_gate
+from admission.proof.datasets.datafile import open_data
+from admission.proof.datasets.records import Reading, Record
 
 _RECORDS_AT_ONCE = 16
 

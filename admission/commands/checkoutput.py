@@ -11,10 +11,10 @@ from admission.core.count import Count
 from admission.core.errors import Code, Refusal
 from admission.core.limits import UNLIMITED
 from admission.core.verdict import Refuse, Verdict, summary
-from admission.datasets.datafile import DataFile, Folder
-from admission.datasets.records import Record
-from admission.ledger import sizes
-from admission.logs import printable
+from admission.proof.datasets.datafile import DataFile, Folder
+from admission.proof.datasets.records import Record
+from admission.proof.ledger import sizes
+from admission.runtime.logs import printable
 
 _MOST_FIELDS_NAMED = 20
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from admission import system
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
+from admission.runtime import system
 
 # Inspect reads the last three, for any provider, for `vllm/` and for `openai-api/proxy/`.
 _WITH_V1 = (

@@ -13,11 +13,11 @@ import aiohttp
 from aiohttp import web
 from rich.console import Console
 
-from admission import system
 from admission.core.errors import BadSetting
 from admission.core.jsonbody import JsonObject
+from admission.counting.local import load_pretrained
+from admission.runtime import system
 from admission.testing.simulator import MODEL, SimulatedVllm
-from admission.tokenizer.local import load_pretrained
 
 _MODEL_LEN = 40960
 _SHAPES = ("--warmup-prompt-lens", "2048,32768", "--warmup-new-tokens", "1024,256")

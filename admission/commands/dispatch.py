@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from admission import system
 from admission.commands.arguments import PROGRAM, parse_arguments, settings_from
 from admission.config.settings import Settings
 from admission.config.sources import unknown_variables
 from admission.core.errors import BadSetting
-from admission.logs import log, printable, set_level
+from admission.runtime import system
+from admission.runtime.logs import log, printable, set_level
 
 # A progress bar hides it.
 _SHOW_CURSOR = b"\x1b[?25h\n"
@@ -65,8 +65,8 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
     from admission.commands.check import check
     from admission.commands.report import report
     from admission.commands.run import Plan, run
-    from admission.datasets.datafile import Layout
-    from admission.datasets.records import Reading
+    from admission.proof.datasets.datafile import Layout
+    from admission.proof.datasets.records import Reading
 
     given, as_json = options.get, options.get("as_json", False)
     layout = Layout(not given("no_header"), given("quotes"), given("rows"))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
+from admission.apis.replies import bill_in
 from admission.backends.kinds import known_api
 from admission.commands.agents import AGENTS
 from admission.commands.blindspots import blind_spots, why_no_tools
@@ -18,9 +19,8 @@ from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Finding, Server
 from admission.core.verdict import summary
-from admission.gate import Gate, Request, open_gate
-from admission.logs import printable
-from admission.wire.replies import bill_in
+from admission.gate.gate import Gate, Request, open_gate
+from admission.runtime.logs import printable
 
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 _REQUEST_SECONDS = 60

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from admission.apis.common import CHAT, MESSAGES, RESPONSES
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Api
-from admission.wire.apis import CHAT, MESSAGES, RESPONSES
 
 
 class Extra(Enum):

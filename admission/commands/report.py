@@ -7,19 +7,19 @@ from pathlib import Path
 from admission.commands.against import compare, digest_of
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
-from admission.datasets.records import Reading
-from admission.gate import open_gate
-from admission.ledger import sizes
-from admission.ledger.findings import (
+from admission.gate.gate import open_gate
+from admission.proof.datasets.records import Reading
+from admission.proof.ledger import sizes
+from admission.proof.ledger.findings import (
     LABELS,
     Findings,
     describe_failure,
     describe_refusal,
     describe_settings,
 )
-from admission.ledger.outcomes import Outcomes
-from admission.ledger.page import page
-from admission.logs import printable
+from admission.proof.ledger.outcomes import Outcomes
+from admission.proof.ledger.page import page
+from admission.runtime.logs import printable
 
 _MOST_REFUSALS_SHOWN = 20
 

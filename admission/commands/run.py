@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from admission import logs
 from admission.commands import report
 from admission.commands.against import compare, finder_for, rows_of
 from admission.commands.agents import seat_agent
@@ -19,14 +18,15 @@ from admission.commands.child import Child
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.core.states import Up
-from admission.datasets.finder import RecordFinder
-from admission.datasets.records import Reading
-from admission.gate import Gate, open_gate
-from admission.ledger.comparison import Comparison
-from admission.ledger.findings import Findings
-from admission.ledger.format import VERSION, CommandLine
-from admission.ledger.outcomes import Outcomes
-from admission.ledger.writer import Writer
+from admission.gate.gate import Gate, open_gate
+from admission.proof.datasets.finder import RecordFinder
+from admission.proof.datasets.records import Reading
+from admission.proof.ledger.comparison import Comparison
+from admission.proof.ledger.findings import Findings
+from admission.proof.ledger.format import VERSION, CommandLine
+from admission.proof.ledger.outcomes import Outcomes
+from admission.proof.ledger.writer import Writer
+from admission.runtime import logs
 from admission.server.app import App
 from admission.server.lifecycle import serving
 

@@ -24,7 +24,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from yarl import URL
 
 from admission.core.unread import Place
-from admission.logs import Level
+from admission.runtime.logs import Level
 
 
 def flag_of(field: str) -> str:

@@ -5,15 +5,16 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from admission.apis.common import OTHER, helper
 from admission.backends.kinds import changes_a_server
 from admission.backends.routes import Route
 from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting, Code, Refusal, invalid, not_ready
 from admission.core.verdict import Refuse, summary
-from admission.datasets.finder import RecordFinder
-from admission.gate import Gate
-from admission.logs import log_crash, set_level
+from admission.gate.gate import Gate
+from admission.proof.datasets.finder import RecordFinder
+from admission.runtime.logs import log_crash, set_level
 from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
 from admission.server.bookkeeper import Bookkeeper
@@ -23,8 +24,7 @@ from admission.server.exchange import SERVER_NAME, Exchange, json_response
 from admission.server.metrics import Metrics
 from admission.server.pipeline import Pipeline
 from admission.server.record import record
-from admission.status import describe
-from admission.wire.apis import OTHER, helper
+from admission.server.status import describe
 
 _READS = ("GET", "HEAD")
 _PROBES = ("/healthz", "/readyz", "/metrics")

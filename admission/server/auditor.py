@@ -9,8 +9,8 @@ from admission.core.count import Basis
 from admission.core.errors import Refusal, count_mismatch
 from admission.core.server import Cuts
 from admission.core.verdict import Admit, Refuse, Verdict
-from admission.gate import Gate, Request
-from admission.logs import log
+from admission.gate.gate import Gate, Request
+from admission.runtime.logs import log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 

@@ -11,11 +11,11 @@ from functools import partial
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from admission import workers
+from admission.apis.compression import CORRUPT, ENCODINGS, Decoder
 from admission.core.errors import Code, Refusal, invalid
+from admission.runtime import workers
 from admission.server.capacity import Reservation
 from admission.server.headers import encoding_of
-from admission.wire.compression import CORRUPT, ENCODINGS, Decoder
 
 # The longest a client may stall in sending its request.
 CLIENT_PATIENCE_SECONDS = 30.0

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from admission.core.audit import Confirmed, Over, Short
 from admission.core.errors import not_ready
-from admission.gate import Gate
-from admission.ledger.format import VERSION, Line, RequestLine, ResultLine, RunLine
-from admission.ledger.scribe import Scribe
-from admission.logs import timestamp
+from admission.gate.gate import Gate
+from admission.proof.ledger.format import VERSION, Line, RequestLine, ResultLine, RunLine
+from admission.proof.ledger.scribe import Scribe
+from admission.runtime.logs import timestamp
 from admission.server.exchange import Exchange
-from admission.status import describe
+from admission.server.status import describe
 
 
 class Bookkeeper:

@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 import aiohttp
 
+from admission.apis.compression import CORRUPT, ENCODINGS, Decoder
+from admission.apis.streams import ClosingEvents
 from admission.server.headers import encoding_of
-from admission.wire.compression import CORRUPT, ENCODINGS, Decoder
-from admission.wire.streams import ClosingEvents
 
 # Is given a stream's closing events. It gives what is to be sent in their place, and whether the
 # stream may go on after that.

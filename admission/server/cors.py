@@ -5,8 +5,8 @@ import time
 from aiohttp import web
 from multidict import CIMultiDictProxy
 
-from admission.backends.client import Client
 from admission.core.errors import Refusal
+from admission.runtime.client import Client
 from admission.server.headers import writable
 
 _GRANTS = ("Access-Control-Allow-Origin", "Access-Control-Allow-Credentials")

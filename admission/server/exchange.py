@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from admission.apis.replies import Answered
 from admission.core.audit import Audit, audit
 from admission.core.count import NO_COUNT, Count
 from admission.core.errors import Refusal
@@ -16,9 +17,8 @@ from admission.core.output import OutputLimit
 from admission.core.server import Api
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
-from admission.ledger.format import Found
+from admission.proof.ledger.format import Found
 from admission.server.auth import Sender
-from admission.wire.replies import Answered
 
 SERVER_NAME = "admission-proxy"
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)

@@ -10,13 +10,14 @@ from typing import Any
 from aiohttp import web
 from yarl import URL
 
-from admission import __version__, system
-from admission.backends.client import MAX_HEADER_BYTES, MAX_HEADERS
+from admission import __version__
 from admission.config.certificate import Tls
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
-from admission.gate import open_gate
-from admission.logs import capture_library_logs, log, never_blocking
+from admission.gate.gate import open_gate
+from admission.runtime import system
+from admission.runtime.client import MAX_HEADER_BYTES, MAX_HEADERS
+from admission.runtime.logs import capture_library_logs, log, never_blocking
 from admission.server import heads
 from admission.server.app import App
 from admission.server.reload import reload, warn_of_open_doors

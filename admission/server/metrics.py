@@ -15,8 +15,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from admission import logs
 from admission.backends.kinds import COUNTED_APIS
+from admission.runtime import logs
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 

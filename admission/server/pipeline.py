@@ -6,14 +6,16 @@ from contextlib import aclosing
 import aiohttp
 from aiohttp import web
 
-from admission.backends.client import is_loopback
+from admission.apis.replies import Answered, ReplyScanner
+from admission.apis.stops import marked_event, marked_reply
 from admission.backends.routes import Route
 from admission.backends.tokens import Tokens
 from admission.core.errors import Refusal, not_ready
 from admission.core.job import Caller
 from admission.core.verdict import Admit, Refuse, Verdict
-from admission.datasets.finder import RecordFinder
-from admission.gate import Gate, Request
+from admission.gate.gate import Gate, Request
+from admission.proof.datasets.finder import RecordFinder
+from admission.runtime.client import is_loopback
 from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
 from admission.server.bookkeeper import Bookkeeper
@@ -24,8 +26,6 @@ from admission.server.headers import encoding_of, writable
 from admission.server.metrics import Metrics
 from admission.server.relay import Relay, is_stream
 from admission.server.searching import records_in
-from admission.wire.replies import Answered, ReplyScanner
-from admission.wire.stops import marked_event, marked_reply
 
 # A server that turns a web page away must get the chance to do so when it is asked for a count.
 _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from admission.core.verdict import Admit
-from admission.logs import log
+from admission.runtime.logs import log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 from admission.server.terminal import describe

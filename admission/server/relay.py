@@ -11,10 +11,10 @@ from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from admission import system
-from admission.backends.client import connection_failure
 from admission.backends.probe import Site
 from admission.core.errors import Code, Refusal
+from admission.runtime import system
+from admission.runtime.client import connection_failure
 from admission.server.auth import KEY_HEADERS
 from admission.server.body import arriving, inflated
 from admission.server.exchange import SERVER_NAME, Exchange

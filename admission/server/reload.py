@@ -6,7 +6,7 @@ from admission.backends.kinds import known_api
 from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
-from admission.logs import log
+from admission.runtime.logs import log
 from admission.server.app import App
 
 

@@ -3,16 +3,16 @@
 from contextlib import suppress
 from functools import partial
 
-from admission import workers
-from admission.backends.calls import map_bounded
+from admission.apis.fingerprint import Said, what_is_said
 from admission.backends.routes import Route
 from admission.backends.tokens import Tokens
 from admission.core.errors import Refusal
 from admission.core.jsonbody import parse_json
-from admission.datasets.finder import RecordFinder, texts_of
-from admission.gate import Request
-from admission.ledger.fingerprint import Said, what_is_said
-from admission.ledger.format import Found
+from admission.counting.calls import map_bounded
+from admission.gate.gate import Request
+from admission.proof.datasets.finder import RecordFinder, texts_of
+from admission.proof.ledger.format import Found
+from admission.runtime import workers
 
 
 async def records_in(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from admission import system
+from admission.runtime import system
 
 # A slow reader shows only when its system makes room, which it does about 128 kB at a time.
 READER_PATIENCE_SECONDS = 180.0

@@ -3,7 +3,7 @@
 import time
 
 from admission.core.errors import Code
-from admission.logs import coloured, printable
+from admission.runtime.logs import coloured, printable
 from admission.server.exchange import Exchange
 
 

@@ -8,8 +8,8 @@ from admission.shim import reference_shim
 from aiohttp import web
 
 from admission.backends import watch
-from admission.backends.vllm import remote
 from admission.core import facts
+from admission.counting import remote
 from admission.testing.simulator import MODEL
 from tests.standins.others import Generic
 from tests.support.inprocess import soon

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from admission.testing.simulator import MODEL
+from tests.gate.test_unread import knows_three_roles
 from tests.standins.base import Rejected
 from tests.standins.ollama import Ollama, prints_everything
 from tests.support import agents
@@ -15,7 +16,6 @@ from tests.support.proxy import Proxy, clean_env, run
 from tests.support.requests import CHAT, CHAT_OVERHEAD, chat
 from tests.support.servers import words
 from tests.support.unread import said, talk
-from tests.test_reach import knows_three_roles
 
 TOLD = talk(said("developer", "Be brief."), said("user", "Well?"))
 

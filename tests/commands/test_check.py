@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from admission.datasets.shapes import path_of
+from admission.apis.compression import zstd
+from admission.proof.datasets.shapes import path_of
 from admission.testing.simulator import MODEL
-from admission.wire.compression import zstd
 from tests.support.inprocess import run
 from tests.support.proxy import COMMAND, clean_env
 from tests.support.requests import (

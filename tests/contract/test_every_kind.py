@@ -9,10 +9,10 @@ from itertools import product
 import pytest
 from hypothesis import given, settings
 
+from admission.apis.replies import STREAM_END
 from admission.backends.kinds import COUNTED_APIS, KINDS
 from admission.core import facts
-from admission.ledger.outcomes import Outcomes
-from admission.wire.replies import STREAM_END
+from admission.proof.ledger.outcomes import Outcomes
 from tests.contract.requests import generates, request_for, runs_a_prompt
 from tests.standins import STAND_INS
 from tests.standins.base import EVENTS

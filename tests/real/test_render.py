@@ -5,9 +5,9 @@ import shutil
 import pytest
 from hypothesis import assume, given, settings
 
+from admission.counting.conversation import Feature
+from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
-from admission.tokenizer.conversation import Feature
-from admission.tokenizer.local import load_pretrained
 from tests.support import agents, conversations
 from tests.support.arbitrary import damaged_requests
 from tests.support.faults import FAULTS

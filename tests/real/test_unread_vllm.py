@@ -2,8 +2,8 @@
 
 import pytest
 
+from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
-from admission.tokenizer.local import load_pretrained
 from tests.support.real import FAMILIES, real_template, render_server
 from tests.support.sweep import ALLOW_ALL, sweep
 from tests.support.unread import JINJA, ON_VLLM, check_verdict

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from admission.apis.compression import zstd
 from admission.core.errors import Refusal
 from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, parse_object
-from admission.wire.compression import zstd
 from tests.support.proxy import eventually
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words

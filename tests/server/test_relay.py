@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from admission.backends.client import Client
+from admission.runtime.client import Client
 from tests.support.proxy import eventually
 from tests.support.requests import CHAT, COMPLETIONS, chat
 from tests.support.wire import IDS, IMPATIENT, Generation, answer_raw, raw_post, read_reply

@@ -12,8 +12,8 @@ import psutil
 import pytest
 import trustme
 
-from admission import logs
-from admission.backends.client import Client
+from admission.runtime import logs
+from admission.runtime.client import Client
 from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port, run
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.wire import IDS, Generation, raw_post, read_reply
@@ -200,7 +200,9 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(vllm):
             return False
 
     proxy = Endpoint(f"http://127.0.0.1:{free_port()}")
-    smaller = "import admission.logs as logs, admission.cli as cli; logs.sink.waiting.maxsize = 9"
+    smaller = (
+        "import admission.runtime.logs as logs, admission.cli as cli; logs.sink.waiting.maxsize = 9"
+    )
     command = [sys.executable, "-c", f"{smaller}; cli.main()", "--port", str(proxy.port)]
     with subprocess.Popen(
         [*command, "--upstream", vllm.url], stderr=subprocess.PIPE, pipesize=4096, env=clean_env()

@@ -15,7 +15,7 @@ from unittest import mock
 
 from admission import cli
 from admission.commands.arguments import parse_arguments, settings_from
-from admission.gate import open_gate
+from admission.gate.gate import open_gate
 from admission.server.app import App
 from admission.server.lifecycle import SERVER_OPTIONS
 from admission.server.reload import warn_of_open_doors

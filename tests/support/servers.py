@@ -2,8 +2,8 @@
 
 from functools import cache
 
+from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
-from admission.tokenizer.local import load_pretrained
 
 tokenizer = cache(load_pretrained)
 

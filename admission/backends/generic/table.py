@@ -8,22 +8,22 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
+from admission.apis import common
+from admission.apis.replies import bill_in
 from admission.backends.probe import Kind, Look
-from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import POOLING_APIS, Maker
-from admission.backends.vllm.readers import chat, pooling, responses
-from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.audit import Over, Short, audit
 from admission.core.errors import not_ready, uncountable
 from admission.core.job import Caller, Read
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Api, Cuts, Identity, Row, Server
 from admission.core.states import Unwell
-from admission.tokenizer.local import LocalTokenizer
-from admission.tokenizer.probes import TEXTS
-from admission.tokenizer.prompts import Prompt, Text
-from admission.wire import apis
-from admission.wire.replies import bill_in
+from admission.counting.counter import PromptCounter
+from admission.counting.local import LocalTokenizer
+from admission.counting.probes import TEXTS
+from admission.counting.prompts import Prompt, Text
+from admission.counting.readers import chat, pooling, responses
+from admission.counting.tokenizing import Tokenizing, windows
 
 _TEST_SECONDS = 60
 _TEST_TEXT = " ".join(TEXTS[:4])
@@ -34,11 +34,11 @@ def _no_messages(body: JsonObject) -> NoReturn:
 
 
 READERS: Mapping[Api, Read[Prompt]] = {
-    apis.CHAT: chat.read,
+    common.CHAT: chat.read,
     chat.BATCH_API: chat.read_batch,
-    apis.COMPLETIONS: chat.read_completion,
-    apis.RESPONSES: responses.read,
-    apis.MESSAGES: _no_messages,
+    common.COMPLETIONS: chat.read_completion,
+    common.RESPONSES: responses.read,
+    common.MESSAGES: _no_messages,
     **dict.fromkeys(POOLING_APIS, pooling.read),
 }
 
@@ -53,13 +53,13 @@ async def bill_for(look: Look, models: list[str], path: str, request: JsonObject
     """Run one tiny request on the first model, and give its bill if it has one."""
     payload = encode({"model": models[0], **request} if models else request)
     answer = await look.site.client.insist(look.origin, path, payload, timeout=_TEST_SECONDS)
-    return bill_in(answer.body, apis.COMPLETIONS)
+    return bill_in(answer.body, common.COMPLETIONS)
 
 
 def unless_disproved(server: Server) -> Server | Unwell:
     """A bill that showed the count wrong stands until the server goes away or changes."""
     if server.counter and (why := server.counter.disagreement):
-        spared = [helper.api for helper in apis.HELPERS]
+        spared = [helper.api for helper in common.HELPERS]
         return Unwell(server, f"--tokenizer does not match the server: {why}", spared)
     return server
 
@@ -84,7 +84,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     listed: list[Row] = [
         make(api, read, engine.count, engine.show) for api, read in READERS.items()
     ]
-    listed += apis.HELPERS
+    listed += common.HELPERS
     server = KIND.server(identity, models, *listed, model_len=model_len, counter=counter)
     return unless_disproved(server)
 

@@ -5,24 +5,24 @@ from dataclasses import replace
 from functools import cache, partial
 from urllib.parse import quote
 
+from admission.apis import common
 from admission.backends.generic.table import READERS, bill_for, required_tokenizer, unless_disproved
 from admission.backends.probe import Kind, Look
-from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import Maker
-from admission.backends.vllm.readers import chat
-from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Cuts, Identity, Measure, Server, Tally, rows
 from admission.core.states import Unwell
-from admission.tokenizer.local import LocalTokenizer
-from admission.tokenizer.prompts import Prompt, Text
-from admission.wire import apis
+from admission.counting.counter import PromptCounter
+from admission.counting.local import LocalTokenizer
+from admission.counting.prompts import Prompt, Text
+from admission.counting.readers import chat
+from admission.counting.tokenizing import Tokenizing, windows
 
 _PREFIX = "/openai"
 # It loads and unloads models there.
-_REPOSITORY = apis.management("/v2/repository/*")
+_REPOSITORY = common.management("/v2/repository/*")
 _CAPITALS = Text("London Paris Warsaw Nairobi Jakarta Bogotá", add_special_tokens=True)
 
 
@@ -46,12 +46,12 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     model_len = look.least_length()
     counters = await identity.kept.learn("counters", partial(_counters, look, tokenizer, names))
     engines = [Tokenizing(one, windows({}, model_len, cuts_for_output=True)) for one in counters]
-    make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, apis.CHAT: _read_chat}
+    make, readers = Maker(look.site, identity, Cuts.UNASKED), {**READERS, common.CHAT: _read_chat}
     count, show = partial(_longer, engines), engines[0].show
     counted = [make(api, read, count, show) for api, read in readers.items()]
     known = {"model_len": model_len, "counter": counters[0]}
     server = KIND.server(
-        identity, dict.fromkeys(names), *counted, *apis.HELPERS, _REPOSITORY, **known
+        identity, dict.fromkeys(names), *counted, *common.HELPERS, _REPOSITORY, **known
     )
     prefixed = {_PREFIX + path: row for path, row in rows(*counted).items()}
     return unless_disproved(replace(server, routes=prefixed | dict(server.routes)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import quote
 
-from admission.backends.calls import CountingCalls, are_ids, map_bounded
+from admission.apis.reading import in_the_form_of
+from admission.apis.skeleton import with_media_as_text
 from admission.backends.llamacpp.messages import as_chat
 from admission.backends.llamacpp.readers import Call, Pairs
 from admission.core.count import Basis, Count
@@ -14,8 +15,7 @@ from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
 from admission.core.server import Identity, Measure, Tally
-from admission.wire.reading import in_the_form_of
-from admission.wire.skeleton import with_media_as_text
+from admission.counting.calls import CountingCalls, are_ids, map_bounded
 
 SETTINGS = "default_generation_settings"
 _BATCH_SIZE = re.compile(r"current batch size: (\d+)")

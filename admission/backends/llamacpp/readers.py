@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from admission.apis.conversations import moved_to_max_tokens, responses_input
+from admission.apis.reading import in_the_form_of, objects, texts
 from admission.backends.llamacpp import messages
 from admission.backends.llamacpp.responses import as_chat
 from admission.core.errors import invalid, uncountable
@@ -11,8 +13,6 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
 from admission.core.output import OutputAsk
-from admission.wire.conversations import moved_to_max_tokens, responses_input
-from admission.wire.reading import in_the_form_of, objects, texts
 
 # The fields that limit the output. The first that holds a number wins.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")

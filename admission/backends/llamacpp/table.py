@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from admission.backends.calls import CountingCalls
+from admission.apis import common, envelopes
 from admission.backends.llamacpp import readers
 from admission.backends.llamacpp.counting import SETTINGS, Counting
 from admission.backends.llamacpp.readers import Call
@@ -13,15 +13,15 @@ from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode, parse_json
 from admission.core.limits import UNLIMITED
 from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server
-from admission.tokenizer.probes import TEXTS
-from admission.wire import apis, envelopes
+from admission.counting.calls import CountingCalls
+from admission.counting.probes import TEXTS
 
 _NEWER_LIMIT = "max_completion_tokens"
-_COMPLETIONS = replace(apis.COMPLETIONS, content=("prompt",))
+_COMPLETIONS = replace(common.COMPLETIONS, content=("prompt",))
 _GENERATING: dict[Api, Read[Call]] = {
     replace(
-        apis.CHAT,
-        patterns=(apis.CHAT.name, "/chat/completions", "/api/chat"),
+        common.CHAT,
+        patterns=(common.CHAT.name, "/chat/completions", "/api/chat"),
         content=("messages", "tools"),
     ): readers.read_chat,
     _COMPLETIONS: readers.read_completion,
@@ -33,12 +33,14 @@ _GENERATING: dict[Api, Read[Call]] = {
         bill="tokens_evaluated",
         sample=None,
     ): readers.read_native,
-    replace(apis.RESPONSES, patterns=(apis.RESPONSES.name, "/responses")): readers.read_responses,
-    apis.MESSAGES: readers.read_messages,
+    replace(
+        common.RESPONSES, patterns=(common.RESPONSES.name, "/responses")
+    ): readers.read_responses,
+    common.MESSAGES: readers.read_messages,
 }
 _EMBEDDINGS = replace(
-    apis.EMBEDDINGS,
-    patterns=(apis.EMBEDDINGS.name, "/embeddings", "/embedding"),
+    common.EMBEDDINGS,
+    patterns=(common.EMBEDDINGS.name, "/embeddings", "/embedding"),
     content=("input", "content"),
     answer=("data", "embedding"),
 )
@@ -50,13 +52,13 @@ _RERANK = Api(
     answer=("results", "score"),
 )
 _HELPERS = (
-    *apis.HELPERS,
-    *map(apis.helper, ("/apply-template", "/input_tokens", "/api/show")),
-    apis.helper("/props", manages=True),
-    apis.helper("/lora-adapters", manages=True),
-    apis.helper("/models/load", manages=True),
-    apis.helper("/models/unload", manages=True),
-    apis.helper("/slots/{id}", "/slots/*", manages=True),
+    *common.HELPERS,
+    *map(common.helper, ("/apply-template", "/input_tokens", "/api/show")),
+    common.helper("/props", manages=True),
+    common.helper("/lora-adapters", manages=True),
+    common.helper("/models/load", manages=True),
+    common.helper("/models/unload", manages=True),
+    common.helper("/slots/{id}", "/slots/*", manages=True),
 )
 
 

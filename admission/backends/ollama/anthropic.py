@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from admission.apis.reading import in_the_form_of, objects
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, output_limit
 from admission.backends.ollama.openai import tool_call
 from admission.core.errors import uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.wire.reading import in_the_form_of, objects
 
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
 

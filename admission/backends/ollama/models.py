@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from admission.backends.calls import CountingCalls
 from admission.backends.ollama.turns import Turn, Turns
 from admission.backends.probe import Site
 from admission.core.errors import not_ready, uncountable
@@ -19,6 +18,7 @@ from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
+from admission.counting.calls import CountingCalls
 
 Load = Callable[[], Awaitable[object]]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from admission.apis.reading import in_the_form_of, texts
 from admission.backends.ollama import embeddings
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.models import Model
@@ -13,7 +14,6 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
 from admission.core.output import OutputAsk
-from admission.wire.reading import in_the_form_of, texts
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from admission.apis.conversations import moved_to_max_tokens, responses_input
+from admission.apis.reading import in_the_form_of, label
 from admission.backends.ollama import embeddings, native
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, output_limit
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
-from admission.wire.conversations import moved_to_max_tokens, responses_input
-from admission.wire.reading import in_the_form_of, label
 
 # The releases that begin to read a namespace's tools, and to run a web search themselves.
 _NAMESPACES_FROM = (0, 32, 7)

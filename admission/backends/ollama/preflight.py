@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.backends.calls import map_bounded
 from admission.backends.ollama import embeddings
 from admission.backends.ollama.models import LEAST_FOR_VISION, Models, cure
 from admission.backends.ollama.native import Native, as_preflight
@@ -21,6 +20,7 @@ from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Measure, Tally
+from admission.counting.calls import map_bounded
 
 _TOO_LONG = re.compile(
     r"exceeds? (?:the |model's |maximum |available )*context|exceed_context_size"

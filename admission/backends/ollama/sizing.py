@@ -2,10 +2,10 @@
 
 import re
 
-from admission import workers
 from admission.backends.ollama.models import Model, Models
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode, object_or_empty
+from admission.runtime import workers
 
 _IMAGE = re.compile(r"\[img-(\d{1,9})\]")
 # It stops at once, and cuts the end, so that the window is the one that is cached.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from admission.backends.calls import CountingCalls
+from admission.apis import common, envelopes
 from admission.backends.ollama import anthropic, native, openai
 from admission.backends.ollama.fields import parse
 from admission.backends.ollama.models import Models
@@ -17,7 +17,7 @@ from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server, Tally
 from admission.core.states import Unwell
-from admission.wire import apis, envelopes
+from admission.counting.calls import CountingCalls
 
 Version = tuple[int, ...]
 
@@ -42,9 +42,9 @@ EMBED = replace(
     CHAT, name="/api/embed", content=("input",), answer=("embeddings",), sample={"input": "Hi"}
 )
 OLD_EMBED = replace(GENERATE, name="/api/embeddings", content=("prompt",), answer=("embedding",))
-_OPENAI_CHAT = replace(apis.CHAT, content=CHAT.content)
+_OPENAI_CHAT = replace(common.CHAT, content=CHAT.content)
 _SHOW = Api("/api/show", envelopes.plain, runs_prompts=False)
-_PULL = replace(_SHOW, name="/api/pull", manages_by=apis.WRITING_METHODS)
+_PULL = replace(_SHOW, name="/api/pull", manages_by=common.WRITING_METHODS)
 # These run no prompt, so they go on even where the release cannot be guarded.
 _PASSED = (
     _SHOW,
@@ -76,7 +76,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         return Preflight(models, job, caller).tally()
 
     def endpoint(api: Api, read: Read[Native], cuts: Cuts) -> Endpoint[Native]:
-        too_old = api in (apis.RESPONSES, apis.MESSAGES) and version < _SAME_TRANSLATIONS_FROM
+        too_old = api in (common.RESPONSES, common.MESSAGES) and version < _SAME_TRANSLATIONS_FROM
         shown = partial(show, models) if models and cuts is generates else None
         return Endpoint(
             api, identity, parse, partial(_too_old, api) if too_old else read, count, shown, cuts
@@ -94,11 +94,11 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         endpoint(EMBED, native.read_embed, Cuts.UNASKED),
         endpoint(OLD_EMBED, native.read_old_embed, Cuts.UNASKED),
         endpoint(_OPENAI_CHAT, openai.read_chat, generates),
-        endpoint(apis.COMPLETIONS, openai.read_completion, generates),
-        endpoint(apis.EMBEDDINGS, openai.read_embeddings, Cuts.UNASKED),
-        endpoint(apis.RESPONSES, partial(openai.read_responses, version=version), generates),
-        endpoint(apis.MESSAGES, anthropic.read, generates),
-        apis.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
+        endpoint(common.COMPLETIONS, openai.read_completion, generates),
+        endpoint(common.EMBEDDINGS, openai.read_embeddings, Cuts.UNASKED),
+        endpoint(common.RESPONSES, partial(openai.read_responses, version=version), generates),
+        endpoint(common.MESSAGES, anthropic.read, generates),
+        common.COUNT_TOKENS,  # Ollama has no such route, and its 404 tells a client to do without
         *map(Pass, _PASSED),
         judges_host=True,
         length_of=models.length_of,
@@ -133,8 +133,8 @@ KIND = Kind(
     "ollama",
     "Ollama",
     apis=(
-        *(CHAT, GENERATE, EMBED, OLD_EMBED, _OPENAI_CHAT, apis.COMPLETIONS, apis.EMBEDDINGS),
-        *(apis.RESPONSES, apis.MESSAGES, *_PASSED),
+        *(CHAT, GENERATE, EMBED, OLD_EMBED, _OPENAI_CHAT, common.COMPLETIONS, common.EMBEDDINGS),
+        *(common.RESPONSES, common.MESSAGES, *_PASSED),
     ),
     closed=("/v1/images/generations", "/v1/images/edits", "/v1/audio/transcriptions"),
     signs=_signs,

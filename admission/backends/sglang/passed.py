@@ -1,6 +1,6 @@
 """SGLang's routes that run no prompt, as of release 1.0.1. A POST to any other is closed."""
 
-from admission.wire.apis import HELPERS, WRITING_METHODS, helper, management
+from admission.apis.common import HELPERS, WRITING_METHODS, helper, management
 
 PASSED = (
     *HELPERS,

@@ -2,21 +2,22 @@
 
 from functools import partial
 
+from admission.apis import common
+from admission.apis.conversations import chat_output
+from admission.apis.reading import integer, objects
 from admission.backends.probe import Kind, Look, untested, version_in
 from admission.backends.sglang.passed import PASSED
-from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.remote import RemoteTokenizer
-from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import not_ready, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.output import OutputAsk
 from admission.core.server import Cuts, Endpoint, Finding, Identity, Server
-from admission.tokenizer.prompts import Chat, Prompt
-from admission.tokenizer.switches import check_switches
-from admission.wire import apis
-from admission.wire.conversations import chat_output
-from admission.wire.reading import integer, objects, plain_prompts
+from admission.counting.counter import PromptCounter
+from admission.counting.plain import plain_prompts
+from admission.counting.prompts import Chat, Prompt
+from admission.counting.remote import RemoteTokenizer
+from admission.counting.switches import check_switches
+from admission.counting.tokenizing import Tokenizing, windows
 
 # /tokenize makes a chat request of all its fields but these, which only it would obey.
 _NOT_FOR_TOKENIZE = ("model", "prompt", "add_generation_prompt", "add_special_tokens", "stream")
@@ -77,9 +78,9 @@ async def _table(look: Look, identity: Identity) -> Server:
     return KIND.server(
         identity,
         models,
-        Endpoint(apis.CHAT, identity, parse_json, _read_chat, engine.count, engine.show, cuts),
+        Endpoint(common.CHAT, identity, parse_json, _read_chat, engine.count, engine.show, cuts),
         Endpoint(
-            apis.COMPLETIONS,
+            common.COMPLETIONS,
             identity,
             parse_json,
             _read_completion,
@@ -121,7 +122,7 @@ async def _read_info(look: Look) -> tuple[int, bool, tuple[int, ...]]:
 KIND = Kind(
     "sglang",
     "SGLang",
-    (apis.CHAT, apis.COMPLETIONS, *(row.api for row in PASSED)),
+    (common.CHAT, common.COMPLETIONS, *(row.api for row in PASSED)),
     ("/generate", "/encode", "/classify", "/vertex_generate", "/invocations"),
     _signs,
     _table,

@@ -5,23 +5,23 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from admission import workers
-from admission.backends.calls import TooLongToCount
-from admission.backends.client import Client
+from admission.apis.replies import bill_in
 from admission.backends.shim.decisions import SYSTEM_ONE
 from admission.backends.shim.rendering import Decision, Shim
 from admission.backends.shim.trim import check_not_cut
-from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.count import Basis, Count, Slack
 from admission.core.errors import Refusal, invalid, not_ready, uncountable
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import footprint
 from admission.core.limits import Limits
 from admission.core.server import Measure, Tally
-from admission.tokenizer.bound import lower_bound
-from admission.tokenizer.prefix import count_fan
-from admission.wire.replies import bill_in
+from admission.counting.bound import lower_bound
+from admission.counting.calls import TooLongToCount
+from admission.counting.counter import PromptCounter
+from admission.counting.prefix import count_fan
+from admission.counting.tokenizing import Tokenizing
+from admission.runtime import workers
+from admission.runtime.client import Client
 
 # Copying text is about this much cheaper than parsing or tokenizing it.
 _COPY_DISCOUNT = 256

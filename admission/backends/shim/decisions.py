@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from admission.apis import envelopes
 from admission.backends.shim.rendering import Decision, Shim
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal, invalid, uncountable
@@ -10,7 +11,6 @@ from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, check_structure, parse_object
 from admission.core.server import Api
-from admission.wire import envelopes
 
 
 def read_openai(shim: Shim, body: JsonObject) -> Job[Decision]:

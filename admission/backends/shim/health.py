@@ -2,11 +2,11 @@
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from admission.backends.client import is_loopback
 from admission.backends.shim.loader import ShimFile
 from admission.config.settings import Settings, parse_origin
 from admission.core.errors import not_ready
 from admission.core.jsonbody import JsonObject
+from admission.runtime.client import is_loopback
 
 # The vision tower makes one token of 32 x 32 pixels, and adds a start and an end token.
 _PIXELS_PER_TOKEN = 1024

@@ -8,8 +8,8 @@ from admission.backends.shim.health import ShimHealth
 from admission.backends.shim.loader import ShimFile
 from admission.core.errors import Code, Refusal, invalid
 from admission.core.jsonbody import JsonObject
-from admission.tokenizer.prefix import Fan
-from admission.tokenizer.prompts import Chat
+from admission.counting.prefix import Fan
+from admission.counting.prompts import Chat
 
 
 @dataclass(frozen=True, slots=True)

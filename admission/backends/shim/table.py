@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from admission.backends.client import Answer
+from admission.apis.common import HELPERS, OTHER
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
 from admission.backends.shim import decisions
 from admission.backends.shim.billing import decision_tally, probe_billing
@@ -14,12 +14,12 @@ from admission.backends.shim.health import ShimHealth, check_same_shim, locate_v
 from admission.backends.shim.loader import ShimFile
 from admission.backends.shim.rendering import Shim
 from admission.backends.shim.trim import context_limit, record_limit, vet
-from admission.backends.vllm.counter import PromptCounter
-from admission.backends.vllm.tokenizing import Tokenizing, windows
 from admission.core.errors import Refusal, not_ready
 from admission.core.server import Closed, Cuts, Endpoint, Finding, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
-from admission.wire.apis import HELPERS, OTHER
+from admission.counting.counter import PromptCounter
+from admission.counting.tokenizing import Tokenizing, windows
+from admission.runtime.client import Answer
 
 # It would leave the body unread, and take that for its next request.
 _NO_OTHER_ROUTE = Closed(OTHER, absent="The shim has no such route.")

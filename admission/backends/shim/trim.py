@@ -8,8 +8,8 @@ from admission.backends.shim.rendering import Decision, Shim
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal, overflow
 from admission.core.jsonbody import JsonObject, object_or_empty
-from admission.tokenizer.prefix import count_fan
-from admission.tokenizer.prompts import Encode
+from admission.counting.prefix import count_fan
+from admission.counting.prompts import Encode
 
 # Tokenized alone, a record can differ from the same text in a prompt by a few tokens at each end.
 _SEAM_TOKENS = 64

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from admission.apis import envelopes
+from admission.apis.common import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 from admission.backends.probe import Site
-from admission.backends.vllm.readers import chat, cohere, messages, pooling, responses, scoring
-from admission.backends.vllm.readers.fields import check_fields
 from admission.backends.vllm.releases import Release
 from admission.backends.vllm.retrieval import Retrieval
-from admission.backends.vllm.tokenizing import Tokenizing, as_counted
 from admission.core.count import LOOSE
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.server import Api, Cuts, Endpoint, Identity, Tally
-from admission.tokenizer.prompts import Chat, Prompt
-from admission.wire import envelopes
-from admission.wire.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from admission.counting.prompts import Chat, Prompt
+from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
+from admission.counting.readers.fields import check_fields
+from admission.counting.tokenizing import Tokenizing, as_counted
 
 Form = TypeVar("Form")
 Show = Callable[[Job[Form], Caller], Awaitable[str]]

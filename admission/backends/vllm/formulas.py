@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from admission.backends.vllm.readers.scoring import Scoring
-from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.inputs import would_keep
 from admission.core.job import Caller
 from admission.core.limits import Limits
 from admission.core.server import Measure, Tally
-from admission.tokenizer.prompts import Chat, Prompt, Text
+from admission.counting.prompts import Chat, Prompt, Text
+from admission.counting.readers.scoring import Scoring
+from admission.counting.tokenizing import Tokenizing
 
 
 class Method(Enum):

@@ -1,6 +1,6 @@
 """vLLM's routes that run no prompt, as of release 0.36. A POST to any other is closed."""
 
-from admission.wire.apis import HELPERS, helper, management
+from admission.apis.common import HELPERS, helper, management
 
 PASSED = (
     *HELPERS,

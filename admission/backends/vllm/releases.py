@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from admission.backends.probe import untested
-from admission.backends.vllm.readers import responses
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Finding
+from admission.counting.readers import responses
 
 OLDEST_PROMISED, NEWEST_TESTED = 32, 36
 

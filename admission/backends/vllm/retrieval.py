@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from admission.backends.calls import CountingCalls
-from admission.backends.client import Answer
+from admission.apis.common import EMBEDDINGS
+from admission.apis.replies import bill_in
 from admission.backends.vllm.formulas import Formula, Method, score_tally
-from admission.backends.vllm.readers import cohere, scoring
-from admission.backends.vllm.readers.scoring import Scoring
-from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.count import Slack
 from admission.core.errors import Refusal, Unguardable, invalid
 from admission.core.facts import Facts
@@ -21,9 +18,12 @@ from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED
 from admission.core.server import Api, Measure, Tally
-from admission.tokenizer.prompts import Prompt, Text
-from admission.wire.apis import EMBEDDINGS
-from admission.wire.replies import bill_in
+from admission.counting.calls import CountingCalls
+from admission.counting.prompts import Prompt, Text
+from admission.counting.readers import cohere, scoring
+from admission.counting.readers.scoring import Scoring
+from admission.counting.tokenizing import Tokenizing
+from admission.runtime.client import Answer
 
 _CAPITALS = "London Paris NAIROBI"
 _EMBED_LIMIT = re.compile(r"max_model_len ?= ?(\d+)")

@@ -5,25 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from admission.backends.calls import TooLongToCount
+from admission.apis import common
 from admission.backends.probe import Kind, Look, unhealthy
-from admission.backends.vllm.counter import PromptCounter
 from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
 from admission.backends.vllm.passed import PASSED
-from admission.backends.vllm.readers import chat, cohere, scoring
 from admission.backends.vllm.releases import Release
-from admission.backends.vllm.remote import RemoteTokenizer
 from admission.backends.vllm.retrieval import Retrieval
-from admission.backends.vllm.tokenizing import Tokenizing
 from admission.core.errors import BadSetting, Code, Refusal
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
 from admission.core.server import Cuts, Finding, Identity, Server
-from admission.tokenizer.local import LocalTokenizer
-from admission.tokenizer.probes import TEXTS
-from admission.tokenizer.prompts import Text
-from admission.wire import apis
+from admission.counting.calls import TooLongToCount
+from admission.counting.counter import PromptCounter
+from admission.counting.local import LocalTokenizer
+from admission.counting.probes import TEXTS
+from admission.counting.prompts import Text
+from admission.counting.readers import chat, cohere, scoring
+from admission.counting.remote import RemoteTokenizer
+from admission.counting.tokenizing import Tokenizing
 
 _NONE_FOUND = Finding(
     "note", "tokenizer", "--tokenizer auto found none that agrees with vLLM, so vLLM counts"
@@ -156,7 +156,7 @@ KIND = Kind(
     "vllm",
     "vLLM",
     apis=(
-        *(apis.CHAT, chat.BATCH_API, apis.COMPLETIONS, apis.RESPONSES, apis.MESSAGES),
+        *(common.CHAT, chat.BATCH_API, common.COMPLETIONS, common.RESPONSES, common.MESSAGES),
         *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, INVOCATIONS),
         *(row.api for row in PASSED),
     ),

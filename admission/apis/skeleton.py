@@ -1,0 +1,298 @@
+"""A request's skeleton: the same request, with a short marker in the position of each text.
+
+A server or its chat template can leave a text out of the prompt. No count shows that, since the
+count and the reported usage both leave the text out. So the server is asked to render the skeleton:
+
+    request    {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", ...}]}
+    skeleton   {"messages": [{"role": "system", "content": "zq0qz"}, {"role": "user", ...}]}
+    rendered   "User: zq1qz Assistant:"
+
+Marker 0 did not come out, so the system message is unread. Equal texts share a marker, since a
+text that is read anywhere is not lost. Requests that differ only in their words have the same
+skeleton, so what was found for one holds for all of them.
+
+This module makes skeletons and reads their renderings. It calls no server, and keeps no text.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk
+from admission.core.errors import invalid
+from admission.core.job import Allowance
+from admission.core.jsonbody import JsonObject, encode
+from admission.core.limits import MAX_TEXTS
+from admission.core.unread import Place, Unread
+
+# Lower-case letters and digits come through any tokenizer, and suit the name of a tool.
+_MARKER = re.compile(r"zq(\d{1,9})qz")
+_BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
+
+# A client may send these to any API, in the belief that the model will read them.
+_FIELDS = {
+    "system": Place.SYSTEM,
+    "instructions": Place.SYSTEM,
+    "tools": Place.TOOLS,
+    "functions": Place.TOOLS,
+    "documents": Place.DOCUMENTS,
+    "images": Place.IMAGES,
+    "suffix": Place.SUFFIX,
+}
+# Each of these gives the form of the answer, on some API or server.
+_SCHEMA_FIELDS = (
+    "response_format",
+    "text",
+    "format",
+    "output_config",
+    "output_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_json",
+    "json_schema",
+)
+# These shape no prompt, and would make every request's skeleton a new one.
+_SAMPLING = re.compile(
+    r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
+    r"|user|\w*metadata|\w+_id|prompt_cache_key|cache_salt|context|logit_bias"
+)
+# These shape no prompt either, but without them Ollama would load the model anew to render.
+_LOADING_FIELDS = ("options", "keep_alive")
+_MESSAGE_PLACES = (Place.SYSTEM, Place.DEVELOPER, Place.USER, Place.ASSISTANT, Place.TOOL_RESULTS)
+# The search for descriptions in messages reads at most this many characters in all.
+_MOST_CHARACTERS_SEARCHED = 256_000_000
+
+
+class _Marked(NamedTuple):
+    """Where one text stood."""
+
+    number: int
+    place: Place
+    path: Path
+    # Whether the user would lose anything if it went unread.
+    is_needed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Skeleton:
+    # The body that the server is asked to render.
+    payload: bytes
+    # It is the same for all skeletons that render alike.
+    digest: bytes
+    marker_count: int
+    marked: Sequence[_Marked]
+    # Which conversation of a batch it stands for.
+    batch_index: int | None
+
+    @property
+    def places(self) -> set[Place]:
+        return {marked.place for marked in self.marked}
+
+    @property
+    def weight(self) -> int:
+        """The bytes of memory that it holds, and that rendering it will."""
+        return 8 * len(self.payload) + 200 * len(self.marked)
+
+    def missing_from(self, rendered: str) -> frozenset[int]:
+        """Give the markers that did not come out. `rendered` may be a list of tokens, joined."""
+        letters = _BETWEEN_TOKENS.sub("", rendered.lower())
+        shown = {int(number) for number in _MARKER.findall(letters)}
+        return frozenset(range(self.marker_count)) - shown
+
+    def unread(self, missing: frozenset[int]) -> list[Unread]:
+        """List the texts whose markers are missing."""
+        return [
+            Unread(marked.place, self._spelled(marked.path), marked.is_needed)
+            for marked in self.marked
+            if marked.number in missing
+        ]
+
+    def _spelled(self, path: Path) -> str:
+        """Write a path as a client's developer would, such as messages[2]."""
+        field, *steps = path
+        if steps and steps[-1] in ("content", "text"):
+            steps.pop()
+        if self.batch_index is not None and field in ("messages", "input") and steps:
+            steps[0] = self.batch_index
+        spelled = str(field)
+        for step in steps:
+            spelled += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
+        return spelled[:200]
+
+
+def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> Iterator[Skeleton]:
+    """Make one skeleton for each conversation, so that those of one shape are rendered once."""
+    batch_field = _batch_field(body, fields)
+    if batch_field is None:
+        yield _make_skeleton(body, fields, None)
+        return
+    # The texts that the conversations share are looked for with the first.
+    without_shared = {
+        key: value
+        for key, value in body.items()
+        if key not in _FIELDS and not _SAMPLING.fullmatch(key)
+    }
+    for index, conversation in enumerate(body[batch_field]):
+        rest = body if index == 0 else without_shared
+        skeleton = _make_skeleton(rest | {batch_field: [conversation]}, fields, index)
+        allowance.spend(len(skeleton.payload))
+        yield skeleton
+
+
+def _batch_field(body: JsonObject, fields: Sequence[str]) -> str | None:
+    """Give the field that holds a list of conversations, if one does."""
+    for field in "messages", "input":
+        match body.get(field):
+            case [[dict(), *_], *_] if field in fields:
+                return field
+    return None
+
+
+def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | None) -> Skeleton:
+    markers = _Markers()
+    walk = TextWalk(markers.mark)
+    outline = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
+    for field, place in _places_of_fields(fields).items():
+        value = outline.get(field)
+        if not value:
+            continue
+        if field in fields and _is_list_of_prompts(body, field):
+            value = value[:1]  # all are rendered alike
+        outline[field] = walk.copy(value, place, (field,))
+    for field in "tool_choice", "function_call":
+        if isinstance(outline.get(field), dict):
+            outline[field] = markers.with_tool_names_marked(outline[field])
+
+    payload = encode(outline)
+    shape = {key: value for key, value in outline.items() if key not in _LOADING_FIELDS}
+    shape_bytes = payload if len(shape) == len(outline) else encode(shape)
+    needs = _Needs(body, [text for _, text in markers.texts])
+    marked = [
+        _Marked(number, text.place, text.path, needs.must_be_read(text))
+        for number, text in markers.texts
+    ]
+    digest = hashlib.sha256(shape_bytes).digest()
+    return Skeleton(payload, digest, markers.count, marked, batch_index)
+
+
+def _places_of_fields(fields: Sequence[str]) -> dict[str, Place]:
+    places = dict.fromkeys(fields, Place.USER)
+    if "instruction" in places:
+        places["instruction"] = Place.INSTRUCTION
+    return places | _FIELDS | dict.fromkeys(_SCHEMA_FIELDS, Place.SCHEMA)
+
+
+def _is_list_of_prompts(body: JsonObject, field: str) -> bool:
+    value = body[field]
+    if field == "images" or "messages" in body:
+        return False
+    return isinstance(value, list) and not isinstance(value[0], dict)
+
+
+class _Markers:
+    """Hands out the markers of one skeleton."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str | tuple[Place, str], int] = {}
+        # Each text that was marked, after its marker's number.
+        self.texts: list[tuple[int, Text]] = []
+
+    @property
+    def count(self) -> int:
+        return len(self._numbers)
+
+    def mark(self, text: Text) -> str:
+        words = text.words.strip()
+        if not words:
+            return text.words[:1]
+        if len(self.texts) >= MAX_TEXTS:
+            raise invalid(
+                f"The request has more than {MAX_TEXTS} separate texts, which is the limit."
+            )
+        # A printed call does not show that its tool was printed, though the two share a name.
+        is_name = text.path[-1] in NAME_KEYS
+        key = (text.place, words) if is_name else words
+        number = self._numbers.setdefault(key, len(self._numbers))
+        self.texts.append((number, text))
+        return f"zq{number}qz"
+
+    def with_tool_names_marked(self, choice: Any) -> Any:
+        """Copy a `tool_choice`, which must still name a tool that the skeleton has."""
+        if isinstance(choice, list):
+            return [self.with_tool_names_marked(item) for item in choice]
+        if not isinstance(choice, dict):
+            return choice
+        copied = {key: self.with_tool_names_marked(value) for key, value in choice.items()}
+        name = choice.get("name")
+        if isinstance(name, str) and (Place.TOOLS, name) in self._numbers:
+            copied["name"] = f"zq{self._numbers[Place.TOOLS, name]}qz"
+        return copied
+
+
+class _Needs:
+    """Decides which of a request's texts the model must read for the user to lose nothing."""
+
+    def __init__(self, body: JsonObject, texts: list[Text]) -> None:
+        choice = body.get("tool_choice", body.get("function_call"))
+        choice_type = choice.get("type") if isinstance(choice, dict) else choice
+        self._may_call_tools = choice_type != "none"
+        self._names_by_role = defaultdict[str, set[str]](set)
+        for text in texts:
+            if text.role:
+                self._names_by_role[text.role].add(text.words.strip())
+        self._descriptions_in_messages = _descriptions_in_messages(texts)
+
+    def must_be_read(self, text: Text) -> bool:
+        if text.place is Place.REASONING:
+            return False  # the model wrote it, and most templates drop it by design
+        if text.place is Place.TOOLS:
+            return self._may_call_tools and not text.is_deferred
+        if text.place is Place.NAME:
+            return len(self._names_by_role[text.role]) > 1
+        if text.place is Place.SCHEMA:
+            return text.words.strip() not in self._descriptions_in_messages
+        return True
+
+
+def _descriptions_in_messages(texts: list[Text]) -> set[str]:
+    """Find the schema's descriptions that stand in a message too, plainly or in a pasted schema."""
+    descriptions = dict.fromkeys(text.words.strip() for text in texts if text.place is Place.SCHEMA)
+    if not descriptions:
+        return set()
+    messages = "\n".join(text.words for text in texts if text.place in _MESSAGE_PLACES)
+    most_searched = _MOST_CHARACTERS_SEARCHED // (len(messages) + 1)
+    found = set()
+    for description in list(descriptions)[:most_searched]:
+        spellings = {
+            description,
+            json.dumps(description)[1:-1],
+            json.dumps(description, ensure_ascii=False)[1:-1],
+            repr(description)[1:-1],
+        }
+        if any(spelling in messages for spelling in spellings):
+            found.add(description)
+    return found
+
+
+def with_media_as_text(messages: list[JsonObject]) -> list[JsonObject]:
+    """Turn a skeleton's images into text parts. They are markers, which no server could decode."""
+    copied = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            message = message | {"content": [_media_as_text(part) for part in content]}
+        copied.append(message)
+    return copied
+
+
+def _media_as_text(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    kind = part.get("type", "image_url")
+    if isinstance(kind, str) and re.search("image|audio|video", kind) and kind in part:
+        return {"type": "text", "text": json.dumps(part[kind])}
+    return part

@@ -1,0 +1,92 @@
+"""Calls to a server that are made in order to count, and whose fault it is when one fails."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeGuard, TypeVar
+
+from admission.core.errors import Code, Refusal, count_failed
+from admission.core.job import Caller
+from admission.core.jsonbody import JsonObject
+from admission.runtime.client import Answer, Client
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# The servers tokenize on a thread or two, so more calls at once would only queue there.
+_CALLS_AT_ONCE = 8
+
+
+class TooLongToCount(Exception):
+    """The server would not even count the prompt."""
+
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
+
+
+class CountingCalls:
+    def __init__(self, client: Client, origin: str) -> None:
+        self._client = client
+        self.origin = origin
+
+    async def send(self, path: str, payload: bytes | None, caller: Caller) -> Answer:
+        call = self._client.call if caller.is_client else self._client.insist
+        # Counting changes nothing, so a connection that broke is worth a second try.
+        for _ in range(2):
+            try:
+                return await call(self.origin, path, payload, headers=caller.headers)
+            except Refusal as refusal:
+                if refusal.is_delay:
+                    raise
+                why = refusal.message
+        raise count_failed(why)
+
+    async def ask(self, path: str, payload: bytes | None, caller: Caller) -> JsonObject:
+        answer = await self.send(path, payload, caller)
+        if answer.status != 200:
+            raise self.blame(path, answer, caller)
+        return answer.body
+
+    def blame(self, path: str, answer: Answer, caller: Caller) -> Refusal:
+        """The client's mistake in the server's own words, or else the server's failure."""
+        if answer.status == 403 and not answer.body and {"Host", "Origin"} & caller.headers.keys():
+            message = "The server turns away requests with this `Host` or `Origin` header."
+            return Refusal(Code.INVALID_REQUEST, message, server_status=403)
+        if answer.status in (401, 403) and (self._client.credentials or not caller.brings_key):
+            return self.failed(path, f"answered {answer.status}; check --upstream-api-key")
+        if answer.status == 503:
+            return Refusal(Code.OVERLOADED, f"{self.origin} answered 503 when asked for a count")
+        if not 400 <= answer.status < 500:
+            return self.failed(path, f"answered {answer.status}")
+        return Refusal(
+            Code.INVALID_REQUEST,
+            answer.complaint or f"The server answered {answer.status} when asked for a count.",
+            server_status=answer.status,
+            server_body=answer.body if isinstance(answer.body.get("error"), dict) else None,
+        )
+
+    def failed(self, path: str, how: str) -> Refusal:
+        # A query may hold the client's text, and this message is logged.
+        return count_failed(f"{self.origin}{path.partition('?')[0]} {how}")
+
+
+async def map_bounded(
+    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+) -> list[Result]:
+    results: dict[int, Result] = {}
+    remaining = enumerate(items)
+
+    async def take_turns() -> None:
+        for index, item in remaining:
+            results[index] = await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(_CALLS_AT_ONCE, len(items))):
+                group.create_task(take_turns())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [results[index] for index in range(len(items))]
+
+
+def are_ids(value: object) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and set(map(type, value)) <= {int}

@@ -1,0 +1,98 @@
+"""Counting in this process. transformers is imported when a tokenizer is loaded."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from admission.core.errors import BadSetting
+from admission.core.jsonbody import utf8
+from admission.counting.conversation import Conversation, Style, Unsupported
+from admission.counting.probes import TEXTS
+from admission.counting.prompts import Text
+
+
+def load_pretrained(name: str, **options: Any) -> Any:
+    """Load as vLLM does: transformers rebuilds some tokenizers, so tokenizer.json alone differs."""
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise BadSetting(f"cannot load the tokenizer {name!r}: there is no such folder")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        # Some tokenizer files switch these on, and a count would then stop at their length.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise BadSetting(f"cannot load the tokenizer {name!r}: {reason}") from None
+    return tokenizer
+
+
+class LocalTokenizer:
+    """Safe to call from several threads, and it releases the GIL while it encodes."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self._pretrained = pretrained = load_pretrained(name, **options)
+        source = str(pretrained.chat_template)
+        self.style = Style(knows_developer='"developer"' in source or "'developer'" in source)
+        # It has a switch for lower-casing, which is off.
+        self.keeps_case = getattr(pretrained, "do_lower_case", None) is False
+        # The special tokens around two texts that are scored as one prompt.
+        self.pair_tokens: int = pretrained.num_special_tokens_to_add(pair=True)
+        self._reference = pretrained.backend_tokenizer
+        self._fast = self._load_fast()
+
+    @property
+    def engine(self) -> str:
+        return "fastokens" if self._fast else "tokenizers"
+
+    def render(self, prompt: Text | Conversation) -> Text:
+        if isinstance(prompt, Text):
+            return prompt
+        try:
+            text = self._pretrained.apply_chat_template(
+                prompt.messages, tokenize=False, **prompt.options
+            )
+        except Exception as error:
+            raise Unsupported(f"the chat template rejects it ({error})") from None
+        return Text(text, prompt.add_special_tokens)
+
+    def ids(self, prompt: Text) -> list[int]:
+        return list(self._encode(prompt).ids)
+
+    def text(self, ids: list[int]) -> str:
+        return str(self._reference.decode(ids, skip_special_tokens=False))
+
+    def length(self, prompt: Text) -> int:
+        return len(self._encode(prompt))
+
+    def _encode(self, prompt: Text) -> Any:
+        text, special = prompt.text, prompt.add_special_tokens
+        if not text.isascii():
+            utf8(text)
+        if self._fast:
+            try:
+                return self._fast.encode(text, add_special_tokens=special)
+            except ValueError:
+                pass  # It stops at a byte that the vocabulary lacks, where the reference goes on.
+        return self._reference.encode_batch_fast([text], add_special_tokens=special)[0]
+
+    def _load_fast(self) -> Any:
+        """fastokens, if it supports this tokenizer (BPE only) and agrees with it."""
+        import fastokens
+
+        try:
+            fast = fastokens.Tokenizer.from_json_str(self._reference.to_str())
+            agrees = all(
+                fast.encode(text, add_special_tokens=special).ids
+                == self._reference.encode(text, add_special_tokens=special).ids
+                for text in TEXTS
+                for special in (False, True)
+            )
+        except ValueError:
+            return None
+        return fast if agrees else None

@@ -1,0 +1,69 @@
+"""Cohere's /v2/embed, which cuts a long input unless it is told not to."""
+
+from admission.apis import envelopes
+from admission.apis.reading import in_the_form_of, integer, objects, texts
+from admission.core.errors import invalid
+from admission.core.inputs import Truncation, check_prompt_count
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import MAX_INPUTS
+from admission.core.server import Api
+from admission.counting.prompts import Chat, Prompt, Text, characters
+
+_FIELDS = ("texts", "inputs", "images")
+
+
+def read(body: JsonObject) -> Job[Prompt]:
+    """The prefix that `input_type` picks is the server's to add, and is not among the prompts."""
+    fields = [name for name in _FIELDS if body.get(name) is not None]
+    if len(fields) != 1:
+        raise invalid("The request must have exactly one of `texts`, `inputs` and `images`.")
+    (field,) = fields
+    prompts = _prompts(body, field)
+    truncation = _truncation(body, prompts)
+    return Job(
+        prompts,
+        field,
+        truncation=truncation,
+        # `max_tokens` stays, since the server then rejects a longer input.
+        switches_off={"truncate": "NONE"} if truncation else {},
+        model=body.get("model"),
+        renamed={"prompt": field, "messages": field},
+    )
+
+
+def _prompts(body: JsonObject, field: str) -> list[Prompt]:
+    if field == "texts":
+        return [Text(text, True) for text in texts(body[field], field, MAX_INPUTS)]
+    if field == "images":
+        urls = texts(body[field], field, MAX_INPUTS)
+        return [_chat([{"type": "image_url", "image_url": {"url": url}}]) for url in urls]
+    check_prompt_count(len(objects(body[field], field)), field, MAX_INPUTS)
+    with in_the_form_of("Cohere embed", field):
+        return [
+            _chat([{"type": one["type"], one["type"]: one[one["type"]]} for one in item["content"]])
+            for item in body[field]
+        ]
+
+
+def _chat(parts: list[JsonObject]) -> Chat:
+    return Chat({"messages": [{"role": "user", "content": parts}], "add_generation_prompt": False})
+
+
+def _truncation(body: JsonObject, prompts: list[Prompt]) -> Truncation | None:
+    how, keep = body.get("truncate", "END"), integer(body, "max_tokens")
+    if how == "NONE":
+        return None
+    side = ("truncate", max(map(characters, prompts))) if how == "START" else None
+    return (
+        Truncation("truncate", -1, side) if keep is None else Truncation("max_tokens", keep, side)
+    )
+
+
+API = Api(
+    name="/v2/embed",
+    envelope=envelopes.openai,
+    content=_FIELDS,
+    answer=("embeddings",),
+    bill="billed_units",
+)

@@ -1,0 +1,53 @@
+"""Anthropic's /v1/messages, counted by the server's own count_tokens route."""
+
+from typing import Any
+
+from admission.apis.reading import in_the_form_of, integer, objects
+from admission.core.errors import uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.core.output import OutputAsk
+from admission.counting.messages import as_chat
+from admission.counting.prompts import Chat
+
+_RENDERED_FIELDS = (
+    "messages",
+    "system",
+    "tools",
+    "tool_choice",
+    "thinking",
+    "output_config",
+    "chat_template_kwargs",
+)
+
+
+def read(body: JsonObject) -> Job[Chat]:
+    objects(body.get("messages"), "messages")
+    for tool in objects(body["tools"], "tools") if body.get("tools") else ():
+        if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
+            raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
+    request = {name: body[name] for name in _RENDERED_FIELDS if name in body}
+    prompt = Chat(request, "/v1/messages/count_tokens")
+    if any(_has_image(turn.get("content")) for turn in body["messages"]):
+        # count_tokens marks an image as sent in vLLM's cache, so the engine would never get it.
+        with in_the_form_of("Messages", "messages"):
+            prompt = Chat(as_chat(request))
+    return Job([prompt], "messages", _output(body), model=body.get("model"))
+
+
+def _has_image(blocks: Any) -> bool:
+    return isinstance(blocks, list) and any(
+        one.get("type") == "image" or _has_image(one.get("content"))
+        for one in blocks
+        if isinstance(one, dict)
+    )
+
+
+def _output(body: JsonObject) -> OutputAsk:
+    floors = [(integer(body, "min_tokens") or 0, "min_tokens")]
+    thinking = body.get("thinking")
+    if isinstance(thinking, dict) and thinking.get("type") == "enabled":
+        # vLLM wants the limit strictly above the budget.
+        floors.append(((integer(thinking, "budget_tokens") or 0) + 1, "thinking.budget_tokens"))
+    floor, floor_param = max(floors)
+    return OutputAsk("max_tokens", integer(body, "max_tokens"), None, floor, floor_param)

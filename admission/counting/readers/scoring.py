@@ -1,0 +1,102 @@
+"""/rerank and /score, which weigh documents against a query."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from admission.apis import envelopes
+from admission.apis.reading import integer, texts
+from admission.core.errors import invalid, uncountable
+from admission.core.job import Job
+from admission.core.jsonbody import JsonObject
+from admission.core.limits import MAX_INPUTS
+from admission.core.server import Api
+from admission.counting.prompts import Text
+from admission.counting.readers.fields import switches_off, truncation
+from admission.counting.readers.pooling import padding_slack
+
+# The fields that hold the queries and the documents, in each spelling that /score takes.
+SCORE_SHAPES = (
+    ("queries", "documents"),
+    ("queries", "items"),
+    ("data_1", "data_2"),
+    ("text_1", "text_2"),
+)
+RERANK_SHAPE = ("query", "documents")
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """The queries or the documents of a request."""
+
+    field: str
+    texts: list[str]
+    # The field that would cut each of them, and the tokens that it keeps. 0 cuts nothing.
+    cut_by: str
+    keep: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """There is one query for all the documents, or one for each."""
+
+    queries: Side
+    documents: Side
+    template_kwargs: JsonObject
+
+
+def read_rerank(body: JsonObject) -> Job[Scoring]:
+    if not isinstance(body.get("query"), str | dict):
+        raise invalid("`query` must be a string.", "query")
+    return _job(body, *RERANK_SHAPE)
+
+
+def read_score(body: JsonObject) -> Job[Scoring]:
+    shapes = [shape for shape in SCORE_SHAPES if all(body.get(one) is not None for one in shape)]
+    if len(shapes) > 1:
+        raise uncountable(shapes[1][1], f"the body also has `{shapes[0][1]}`, and either may run")
+    return _job(body, *(shapes or SCORE_SHAPES)[0])
+
+
+def _job(body: JsonObject, query_field: str, document_field: str) -> Job[Scoring]:
+    queries = _side(body, query_field, "max_tokens_per_query")
+    documents = _side(body, document_field, "max_tokens_per_doc")
+    if len(queries.texts) not in (1, len(documents.texts)):
+        message = f"`{query_field}` must have one text, or one for each of `{document_field}`."
+        raise invalid(message, query_field)
+    kwargs = body.get("chat_template_kwargs") or {}
+    if not isinstance(kwargs, dict):
+        raise invalid("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
+    if body.get("instruction") is not None:
+        kwargs = {"instruction": body["instruction"], **kwargs}
+    longest = max(queries.texts, key=len) + max(documents.texts, key=len)
+    side_switches = {side.cut_by: None for side in (queries, documents) if side.keep > 0}
+    return Job(
+        [Scoring(queries, documents, kwargs)],
+        document_field,
+        truncation=truncation(body, [Text(longest, True)]),
+        model=body.get("model"),
+        slack=padding_slack(body),
+        switches_off=switches_off(body) | side_switches,
+        renamed={"prompt": document_field, "messages": document_field},
+    )
+
+
+def _side(body: JsonObject, field: str, cut_by: str) -> Side:
+    value: Any = body.get(field)
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict) and "content" in item for item in items):
+        raise uncountable(field, "a model that scores images renders them in a form of its own")
+    return Side(field, texts(value, field, MAX_INPUTS), cut_by, integer(body, cut_by) or 0)
+
+
+RERANK_API = Api(
+    name="/rerank",
+    envelope=envelopes.openai,
+    answer=("results", "data"),
+    content=(*RERANK_SHAPE, "instruction"),
+)
+SCORE_API = replace(
+    RERANK_API,
+    name="/score",
+    content=(*(field for shape in SCORE_SHAPES for field in shape), "instruction"),
+)

@@ -1,0 +1,1 @@
+"""A body to a verdict, and nothing else."""

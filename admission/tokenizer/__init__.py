@@ -1,1 +1,0 @@
-"""Counting tokens in this process."""
