@@ -36,7 +36,7 @@ _BILLED_APART = ("cache_read_input_tokens", "cache_creation_input_tokens", "imag
 class Answered:
     """A reply that held an answer, and came to its end."""
 
-    bill: int | None
+    usage: int | None
     hit_output_limit: bool
     output_tokens: int | None = None
 
@@ -46,7 +46,7 @@ class ReplyScanner:
 
     def __init__(self, api: Api, *, streamed: bool = False, encoding: str = "") -> None:
         self._api = api
-        self._bill = re.compile(rb'"%s":\s{0,8}[{\d]' % api.bill.encode())
+        self._bill = re.compile(rb'"%s":\s{0,8}[{\d]' % api.usage_key.encode())
         self._streamed = streamed
         self._decoder = Decoder(encoding) if encoding in ENCODINGS else None
         self._pieces: list[bytes] = []
@@ -67,14 +67,14 @@ class ReplyScanner:
         except CORRUPT:
             self._failed = True
 
-    def bill(self) -> int | None:
+    def usage(self) -> int | None:
         self._search()
         # An Anthropic stream may end on a usage that has only the output.
         return _prompt_tokens(self._latest) or _prompt_tokens(self._earlier) or None
 
     def answered(self) -> Answered | None:
         """None for an error, for a page, and for a stream that stopped short of its last event."""
-        bill = self.bill()
+        bill = self.usage()
         found = _OUTPUT.search(self._latest)
         output = int(found[1]) if found else None
         whole = (self._ended and self._has_event) if self._streamed else self._is_answer(bill)
@@ -126,12 +126,12 @@ class ReplyScanner:
         self._carry = window[-_OVERLAP:]
 
 
-def bill_in(reply: JsonObject, api: Api) -> int | None:
+def usage_in(reply: JsonObject, api: Api) -> int | None:
     """For the reply to a call of the proxy's own."""
     scanner = ReplyScanner(api)
     scanner.feed(encode(reply))
     answered = scanner.answered()
-    return answered.bill if answered else None
+    return answered.usage if answered else None
 
 
 def _prompt_tokens(found: bytes) -> int | None:

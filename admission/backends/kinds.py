@@ -72,7 +72,7 @@ def _first_at(raw_path: str, apis: tuple[Api, ...]) -> Api | None:
     return None
 
 
-class Finder:
+class ServerSearch:
     """Finds the server behind one site."""
 
     def __init__(self, site: Site) -> None:
@@ -103,8 +103,8 @@ class Finder:
             return as_event(refusal)
 
 
-async def signs_now(look: Look, identity: Identity) -> object:
-    return await _BY_NAME[identity.kind].signs(look.at(identity.origin))
+async def current_signature(look: Look, identity: Identity) -> object:
+    return await _BY_NAME[identity.kind].signature(look.at(identity.origin))
 
 
 async def _recheck(look: Look, same: Identity) -> Event | Absent:

@@ -19,7 +19,7 @@ from admission.core.count import LOOSE
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
-from admission.core.server import Cuts, Endpoint, Identity, Server, Tally, rows
+from admission.core.server import Cuts, Endpoint, Identity, PendingCount, Server, rows
 from admission.counting.counter import PromptCounter
 from admission.counting.prompts import Prompt
 from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
@@ -64,7 +64,7 @@ def without_a_server(site: Site) -> Server:
     def roughly(read: Read[Form]) -> Read[Form]:
         return lambda body: replace(read(body), slack=LOOSE)
 
-    def count_pairs(job: Job[Scoring], caller: Caller) -> Tally:
+    def count_pairs(job: Job[Scoring], caller: Caller) -> PendingCount:
         # Only a server can show how it scores. A pair is the longer prompt of the usual two.
         assert site.tokenizer
         formula = Formula(Method.PAIRED, site.tokenizer.pair_tokens)

@@ -10,7 +10,7 @@ from admission.apis.common import unguarded
 from admission.config.settings import Settings
 from admission.core.errors import Code, Refusal, not_ready
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Finding, Identity, Row, Server, rows
+from admission.core.server import Api, Diagnosis, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.counting.local import LocalTokenizer
 from admission.runtime.client import Answer, Client
@@ -126,17 +126,19 @@ class Kind:
     closed: tuple[str, ...]
     # What the server says of itself, or None if it is of another kind. They must change with
     # anything that voids a count, and be cheap: a request that could be cut reads them again.
-    signs: Callable[[Look], Awaitable[object]]
+    signature: Callable[[Look], Awaitable[object]]
     # Makes the table, at every probe, or gives None. It keeps what is costly in the identity.
     table: Callable[[Look, Identity], Awaitable[Server | Unwell | None]]
 
     async def probe(self, look: Look, last: Identity | None) -> Event | Absent:
         """With `last`, it looks for that very server and no other."""
         try:
-            signs = await self.signs(look)
-            if signs is None or (last and (last.origin, last.signs) != (look.origin, signs)):
+            signature = await self.signature(look)
+            if signature is None or (
+                last and (last.origin, last.signature) != (look.origin, signature)
+            ):
                 return Absent()
-            identity = last or Identity(self.name, look.origin, signs)
+            identity = last or Identity(self.name, look.origin, signature)
             return await self.table(look, identity) or Absent()
         except Refusal as refusal:
             return as_event(refusal)
@@ -153,8 +155,8 @@ def version_in(given: object) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
-def untested(title: str, newest: str) -> Finding:
-    return Finding(
+def untested(title: str, newest: str) -> Diagnosis:
+    return Diagnosis(
         "note", "version", f"this {title} is newer than {newest}, the newest that was tested"
     )
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from admission.apis.common import OTHER
-from admission.backends.kinds import Finder, signs_now
+from admission.backends.kinds import ServerSearch, current_signature
 from admission.backends.probe import Absent, Look, Site
 from admission.core.errors import Refusal, not_ready
 from admission.core.server import Api, Identity, Server
@@ -28,10 +28,10 @@ _CHANGED = "the server behind went away or changed while this request was counte
 class Watch:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._finder = Finder(site)
+        self._search = ServerSearch(site)
         self._doubt = asyncio.Event()
         self.state: State = Unidentified(
-            self._finder.stand_in, "the proxy is still identifying and testing its upstream"
+            self._search.stand_in, "the proxy is still identifying and testing its upstream"
         )
 
     def doubt(self) -> None:
@@ -52,7 +52,9 @@ class Watch:
     async def confirm(self, identity: Identity, api: Api, *, ask: bool) -> None:
         """Raise unless the server is still that one. A restart can fall between two probes."""
         try:
-            if ask and identity.signs != await signs_now(self._look(_CONFIRM_SECONDS), identity):
+            if ask and identity.signature != await current_signature(
+                self._look(_CONFIRM_SECONDS), identity
+            ):
                 raise not_ready(_CHANGED)
         except Refusal as refusal:
             if not refusal.is_delay:
@@ -86,7 +88,7 @@ class Watch:
             isinstance(state, Down) and (state.silent or state.spared)
         )
         same = state.server.identity if is_known else None
-        while isinstance(found := await self._finder.probe(look, state.server, same), Absent):
+        while isinstance(found := await self._search.probe(look, state.server, same), Absent):
             self.apply(Lost("the server behind has changed, and is being checked"))
             self._site.first_health.clear()
             same = None
@@ -121,7 +123,7 @@ class Watch:
         if not isinstance(self.state, Up):
             log("warning", "not_ready", reason=self.state.reason)
             return
-        warnings = [finding.text for finding in server.findings if finding.level != "ok"] or None
+        warnings = [finding.text for finding in server.diagnoses if finding.level != "ok"] or None
         found = {"server": server.kind, "vllm": server.origin, "max_model_len": server.model_len}
         log("warning" if warnings else "info", "ready", **found, warnings=warnings)
         if server.counter and server.counter.disagreement:

@@ -46,7 +46,7 @@ def rows_of(name: str, reading: Reading, limit: int) -> Iterator[Row]:
         yield from data.rows()
 
 
-def finder_for(names: Sequence[str], reading: Reading, limit: int) -> finder.RecordFinder:
+def finder_for(names: Sequence[str], reading: Reading, limit: int) -> finder.RecordSearch:
     """A row that cannot be read stops it, since the run could never be proved."""
     records = []
     for name in names:
@@ -55,7 +55,7 @@ def finder_for(names: Sequence[str], reading: Reading, limit: int) -> finder.Rec
                 records.append(finder.texts_of(reading.field_values(row)))
             except Refusal as fault:
                 raise BadSetting(f"{name}, line {number}: {fault.message}") from None
-    return finder.RecordFinder(records)
+    return finder.RecordSearch(records)
 
 
 class _Comparer:

@@ -126,7 +126,7 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
     if scope.limit < agent.least_window:
         raise BadSetting(
             f"{name} needs {agent.least_window} tokens of context, and {model} has {scope.limit}. "
-            + scope.cure(agent.least_window)
+            + scope.advice(agent.least_window)
         )
     if agent.sends_tools and (why := await why_no_tools(gate, {"model": model})):
         raise BadSetting(f"{name} needs tools, and {why}")

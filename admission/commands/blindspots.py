@@ -4,7 +4,7 @@ from admission.apis.common import CHAT
 from admission.core.errors import Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.server import Api, Finding, Server
+from admission.core.server import Api, Diagnosis, Server
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
 from admission.counting.probes import PROBE_TOOLS
@@ -45,11 +45,11 @@ _SAMPLES = {
 }
 
 
-async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Finding]:
+async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Diagnosis]:
     """Make `doctor`'s line on the template. There is none for a model that takes no chat."""
     if not server.shows_prompts:
         text = f"{server.title} offers no way to find out what text its template leaves out"
-        return [Finding("note", "template", text)]
+        return [Diagnosis("note", "template", text)]
     unread = []
     takes_chats = False
     for name, (place, sample) in _SAMPLES.items():
@@ -59,9 +59,9 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Fin
         if verdict.count:
             takes_chats = True
     if unread:
-        return [Finding("note", "template", f"the model never sees: {', '.join(unread)}")]
+        return [Diagnosis("note", "template", f"the model never sees: {', '.join(unread)}")]
     if takes_chats:
-        return [Finding("ok", "template", "it leaves out none of the usual kinds of text")]
+        return [Diagnosis("ok", "template", "it leaves out none of the usual kinds of text")]
     return []
 
 
@@ -69,8 +69,8 @@ async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
     """The server's reason, if it rejects a chat that has tools."""
     verdict = await judge_sample(gate, CHAT, model | _WITH_TOOLS)
     if isinstance(verdict, Refuse) and verdict.refusal.code is Code.INVALID_REQUEST:
-        cure = "Choose a model whose chat template takes them."
-        return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {cure}"
+        advice = "Choose a model whose chat template takes them."
+        return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {advice}"
     return None
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from admission.apis.replies import bill_in
+from admission.apis.replies import usage_in
 from admission.backends.kinds import known_api
 from admission.commands.agents import AGENTS
 from admission.commands.blindspots import blind_spots, why_no_tools
@@ -17,7 +17,7 @@ from admission.core.audit import Over, Short, audit
 from admission.core.errors import BadSetting, Refusal
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
-from admission.core.server import Finding, Server
+from admission.core.server import Diagnosis, Server
 from admission.core.verdict import summary
 from admission.gate.gate import Gate, Request, open_gate
 from admission.runtime.logs import printable
@@ -37,18 +37,18 @@ async def doctor(settings: Settings, model: str | None) -> int:
     return 1 if any(finding.level == "FAIL" for finding in findings) else 0
 
 
-async def _examine(gate: Gate, model: str | None) -> list[Finding]:
+async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     await gate.watch.look()
     settings, state = gate.rules.settings, gate.watch.state
     server, findings = state.server, []
     if server.kind:
         names = ", ".join(server.models) or "no model that it lists"
         text = f"{server.title} at {server.origin} serves {names}"
-        counting = [server.counter.finding()] if server.counter else []
-        findings = [Finding("ok", "server", text), *counting, *server.findings]
+        counting = [server.counter.diagnosis()] if server.counter else []
+        findings = [Diagnosis("ok", "server", text), *counting, *server.diagnoses]
         findings += _hardware(gate, server)
     if state.reason:
-        return [*findings, Finding("FAIL", "chain", state.reason)]
+        return [*findings, Diagnosis("FAIL", "chain", state.reason)]
     named = {"model": model} if model else server.first_model
     findings += [
         *await _lengths(gate, server, named.get("model")),
@@ -56,13 +56,13 @@ async def _examine(gate: Gate, model: str | None) -> list[Finding]:
     ]
     findings += _cap(gate, server)
     if settings.shadow:
-        findings.append(Finding("note", "shadow", "--shadow is on, so nothing will be refused"))
+        findings.append(Diagnosis("note", "shadow", "--shadow is on, so nothing will be refused"))
     for path in filter(known_api, settings.pass_):
-        findings.append(Finding("note", "pass", f"{path} can be counted, but --pass opens it"))
+        findings.append(Diagnosis("note", "pass", f"{path} can be counted, but --pass opens it"))
     return [*findings, await _tiny_request(gate, server, named)]
 
 
-async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Finding]:
+async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Diagnosis]:
     """Only the model that is tested is loaded."""
     lengths, scope = dict(server.models), None
     with suppress(BadSetting):  # it may only embed
@@ -80,56 +80,56 @@ async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Findi
                 text += f", too few for {', '.join(f'{k} ({n})' for k, n in needs.items())}."
                 text += " That matters only to those coding agents."
             if needs and scope and model == tested:
-                text += f" {scope.cure(min(needs.values()))}"
-            findings.append(Finding("note" if needs else "ok", "context", text.rstrip()))
+                text += f" {scope.advice(min(needs.values()))}"
+            findings.append(Diagnosis("note" if needs else "ok", "context", text.rstrip()))
     if scope and (why := await why_no_tools(gate, {"model": tested} if tested else {})):
-        findings.append(Finding("note", "tools", why))
+        findings.append(Diagnosis("note", "tools", why))
     return findings
 
 
-def _certificate(settings: Settings) -> Iterator[Finding]:
+def _certificate(settings: Settings) -> Iterator[Diagnosis]:
     try:
         if certificate := load_certificate(settings):
             check_dates(settings, certificate)
-            yield Finding(
+            yield Diagnosis(
                 "ok", "tls", f"{settings.ssl_certfile} loads, with its key, and is in date"
             )
     except BadSetting as error:
-        yield Finding("FAIL", "tls", str(error))
+        yield Diagnosis("FAIL", "tls", str(error))
 
 
-def _cap(gate: Gate, server: Server) -> Iterator[Finding]:
+def _cap(gate: Gate, server: Server) -> Iterator[Diagnosis]:
     cap = gate.rules.settings.cap
     lengths = [server.model_len, *(value for value, _ in server.limits.values())]
     takes = min(filter(None, (*lengths, gate.rules.settings.max_model_len)), default=None)
     if cap == "auto":
-        yield Finding("ok", "cap", "it is auto, so only the server's own limits apply")
+        yield Diagnosis("ok", "cap", "it is auto, so only the server's own limits apply")
     elif takes and cap <= takes:
-        yield Finding("ok", "cap", f"{cap} is within the {takes} tokens that the server takes")
+        yield Diagnosis("ok", "cap", f"{cap} is within the {takes} tokens that the server takes")
     elif takes:
         text = (
             f"{cap} is above the {takes} tokens that the server takes, so that limit refuses first"
         )
-        yield Finding("note", "cap", text)
+        yield Diagnosis("note", "cap", text)
 
 
-def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
+def _hardware(gate: Gate, server: Server) -> Iterator[Diagnosis]:
     if not (reported := server.model_len):
         return
     limits = gate.rules.limits(Window(reported))
     if (given := gate.rules.settings.max_model_len) and given > server.longest_model_len:
         text = f"--max-model-len {given} is above the server's {reported}; leave it out"
-        yield Finding("FAIL", "length", text)
+        yield Diagnosis("FAIL", "length", text)
     if limits.block_size and limits.block_size >= limits.model_len:
         text = f"no block leaves any output in {limits.model_len} tokens; check --block-size"
-        yield Finding("FAIL", "shapes", text)
+        yield Diagnosis("FAIL", "shapes", text)
     if not limits.shapes:
         return
     derived = max(map(sum, limits.shapes))
     if derived == reported:
-        yield Finding("ok", "shapes", f"they give the model length, {derived}")
+        yield Diagnosis("ok", "shapes", f"they give the model length, {derived}")
     else:
-        yield Finding(
+        yield Diagnosis(
             "FAIL",
             "shapes",
             f"they give a model length of {derived}, but the server has {reported}; set "
@@ -137,7 +137,7 @@ def _hardware(gate: Gate, server: Server) -> Iterator[Finding]:
         )
 
 
-async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Finding:
+async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Diagnosis:
     """Try the routes in turn, since a model may have no chat template, or may only embed."""
     failures = defaultdict[str, list[str]](list)
     for pattern, endpoint in server.endpoints.items():
@@ -154,21 +154,21 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Findin
                 endpoint.identity.origin, path, payload, timeout=_REQUEST_SECONDS
             )
         except Refusal as refusal:
-            return Finding("FAIL", "request", refusal.message)
+            return Diagnosis("FAIL", "request", refusal.message)
         said = f"answered {answer.status}"
         if answer.status in (401, 403):
-            return Finding("FAIL", "request", f"{path} {said}; check --upstream-api-key")
+            return Diagnosis("FAIL", "request", f"{path} {said}; check --upstream-api-key")
         if answer.status != 200:
             failures[said].append(path)
             continue
-        billed = bill_in(answer.body, api)
+        billed = usage_in(answer.body, api)
         text = f"{path} reported {billed} tokens for a request counted at {count.total}"
         if not isinstance(audit(count, billed), Short | Over):
-            return Finding("ok", "request", text)
+            return Diagnosis("ok", "request", text)
         # The operator may have said that this server bills in a way of its own.
         strict = gate.rules.settings.on_count_mismatch == "withhold"
-        return Finding(
+        return Diagnosis(
             "FAIL" if strict else "note", "request", f"{text}; check --tokenizer and --vllm"
         )
     reasons = "; ".join(f"{', '.join(paths)}: {why}" for why, paths in failures.items())
-    return Finding("FAIL", "request", f"no tiny request ran: {reasons}")
+    return Diagnosis("FAIL", "request", f"no tiny request ran: {reasons}")

@@ -12,7 +12,7 @@ from admission.proof.datasets.records import Reading
 from admission.proof.ledger import sizes
 from admission.proof.ledger.findings import (
     LABELS,
-    Findings,
+    Report,
     describe_failure,
     describe_refusal,
     describe_settings,
@@ -38,7 +38,7 @@ async def report(
     if against:
         async with open_gate(settings, may_run=False) as gate:
             compared = await compare(gate.site, against, reading, run)
-    findings = Findings.of(run, compared)
+    findings = Report.of(run, compared)
     if html:
         write_page(html, findings, ledgers)
     for line in [json.dumps(findings.as_json())] if as_json else lines(findings):
@@ -54,7 +54,7 @@ def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str]) -> None:
             raise BadSetting(f"cannot write {path}: it must be a file in a folder that exists")
 
 
-def write_page(name: str, findings: Findings, ledgers: Sequence[str], command: str = "") -> None:
+def write_page(name: str, findings: Report, ledgers: Sequence[str], command: str = "") -> None:
     write(name, page(findings, {one: digest_of(one) for one in ledgers}, command))
 
 
@@ -65,11 +65,11 @@ def write(name: str, text: str) -> None:
         raise BadSetting(f"cannot write {name}: {error.strerror}") from None
 
 
-def lines(findings: Findings) -> Iterator[str]:
+def lines(findings: Report) -> Iterator[str]:
     return map(printable, _lines(findings))
 
 
-def _lines(findings: Findings) -> Iterator[str]:
+def _lines(findings: Report) -> Iterator[str]:
     yield from map(describe_settings, findings.run.settings)
     yield f"The ledger holds {findings.run.requests:,} requests. Their distinct prompts were:"
     for name, prompts in findings.tally.items():

@@ -19,10 +19,10 @@ from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.core.states import Up
 from admission.gate.gate import Gate, open_gate
-from admission.proof.datasets.finder import RecordFinder
+from admission.proof.datasets.finder import RecordSearch
 from admission.proof.datasets.records import Reading
 from admission.proof.ledger.comparison import Comparison
-from admission.proof.ledger.findings import Findings
+from admission.proof.ledger.findings import Report
 from admission.proof.ledger.format import VERSION, CommandLine
 from admission.proof.ledger.outcomes import Outcomes
 from admission.proof.ledger.writer import Writer
@@ -74,7 +74,7 @@ async def run(settings: Settings, plan: Plan) -> int:
     return status if settings.agent else 0 if findings.is_whole else 1
 
 
-def _prepare(settings: Settings, plan: Plan) -> RecordFinder | None:
+def _prepare(settings: Settings, plan: Plan) -> RecordSearch | None:
     """Whatever can fail does so now, and not after a run of hours."""
     if not plan.command:
         raise BadSetting("give the command after --, as in: admission-proxy run -- python eval.py")
@@ -108,7 +108,7 @@ async def _wait_until_ready(gate: Gate) -> None:
         await gate.watch.look()
 
 
-async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Findings:
+async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Report:
     """The ledger is given the end of the story, so that `report` comes to the same verdict."""
     run, compared = Outcomes.read([str(ledger)], counts_answers=True), None
     try:
@@ -129,7 +129,7 @@ async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Findin
     with suppress(OSError):  # the line is then missing, which the report says
         Writer(ledger).append(line)
         run.add_command(line)
-    return Findings.of(run, compared)
+    return Report.of(run, compared)
 
 
 def _without_values(command: Sequence[str]) -> str:
@@ -145,7 +145,7 @@ def _without_values(command: Sequence[str]) -> str:
     return " ".join(words)
 
 
-def _summary(findings: Findings, program: str, status: int) -> str:
+def _summary(findings: Report, program: str, status: int) -> str:
     """For an agent, which shortens its history when it is refused."""
     tally = findings.tally
     parts = [f"{tally['whole']:,} prompts were answered whole", f"{tally['refused']:,} refused"]

@@ -35,9 +35,9 @@ def audit(count: Count, bill: int | None) -> Audit:
         return Unchecked("the request was not counted")
     if bill is None:
         return Unchecked("the reply reports no usage")
-    if bill < count.bills.start:
+    if bill < count.usage_range.start:
         return Short()
-    if bill >= count.bills.stop:
+    if bill >= count.usage_range.stop:
         return Over()
     if count.exact and bill != count.total:
         return Unchecked("the reply reports the usage of only some of the prompts")

@@ -40,7 +40,7 @@ class Count:
     # What the request should be billed. A decision's prompts share a head, which counts once.
     total: int
     # The bills that agree with it.
-    bills: range
+    usage_range: range
     basis: Basis
     # How many tokens the server may find beyond each prompt's count, which must fit too.
     margin: int = 0
@@ -74,15 +74,15 @@ class Count:
         """The same count as an estimate, if there is any slack."""
         if slack is None or self.at_least:
             return self
-        least = self.bills.start - slack.below - int(self.total * slack.share)
-        bills = range(least, self.bills.stop + slack.above)
-        return replace(self, bills=bills, basis=Basis.ESTIMATE)
+        least = self.usage_range.start - slack.below - int(self.total * slack.share)
+        bills = range(least, self.usage_range.stop + slack.above)
+        return replace(self, usage_range=bills, basis=Basis.ESTIMATE)
 
     def resized(self, prompts: Sequence[int]) -> Self:
         """As sure a count, of the prompts that the server makes of those which were counted."""
         more = sum(prompts) - self.total
-        bills = range(self.bills.start + more, self.bills.stop + more)
-        return replace(self, prompts=tuple(prompts), total=sum(prompts), bills=bills)
+        bills = range(self.usage_range.start + more, self.usage_range.stop + more)
+        return replace(self, prompts=tuple(prompts), total=sum(prompts), usage_range=bills)
 
 
 NO_COUNT = Count.of((), Basis.ESTIMATE)

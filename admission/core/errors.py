@@ -55,7 +55,7 @@ class Excess(NamedTuple):
     tokens: int
     detail: str
     # A sentence on what would make it fit.
-    cure: str = ""
+    advice: str = ""
 
 
 class BadSetting(Exception):
@@ -179,11 +179,11 @@ def overflow_message(limit: int, detail: str) -> str:
     )
 
 
-def overflow(limit: int, over: int, detail: str, param: str | None, cure: str = "") -> Refusal:
+def overflow(limit: int, over: int, detail: str, param: str | None, advice: str = "") -> Refusal:
     return Refusal(
         Code.CONTEXT_LENGTH_EXCEEDED,
-        f"{overflow_message(limit, detail)} {cure}".rstrip(),
+        f"{overflow_message(limit, detail)} {advice}".rstrip(),
         param=param,
         limit=limit,
-        excess=Excess(over, detail, cure),
+        excess=Excess(over, detail, advice),
     )

@@ -63,18 +63,18 @@ def check_length(
         name = name_of and name_of(count.prompts.index(longest))
         verb = "has at least" if count.at_least else "has" if count.exact else "is put at"
         detail = f"{f'`{name}`' if name else 'it'} {verb} {longest} tokens where {fit} fit"
-        cure = cure_for(longest + (output or generates), limits)
-        raise overflow(allowed.limit, longest - fit, f"{detail} ({allowed.name})", param, cure)
+        advice = advice_for(longest + (output or generates), limits)
+        raise overflow(allowed.limit, longest - fit, f"{detail} ({allowed.name})", param, advice)
 
 
-def cure_for(needed: int, limits: Limits) -> str:
+def advice_for(needed: int, limits: Limits) -> str:
     """What would admit a prompt and its output, of so many tokens together."""
-    window, cures = limits.window, []
+    window, sentences = limits.window, []
     if needed > limits.cap + 1 and "--cap" in limits.cap_name:
-        cures.append("To lift the cap, start the proxy with --cap auto.")
-    if window.cure and needed > (window.input_len or [window.model_len])[0]:
-        cures.append(window.cure(needed))
-    return " ".join(cures)
+        sentences.append("To lift the cap, start the proxy with --cap auto.")
+    if window.advice and needed > (window.input_len or [window.model_len])[0]:
+        sentences.append(window.advice(needed))
+    return " ".join(sentences)
 
 
 def check_total(count: Count, limits: Limits, param: str) -> None:

@@ -82,9 +82,9 @@ class Caller:
     size: int = 0
     allowance: Allowance = field(default_factory=Allowance)
     # A prompt far beyond this many tokens gets a lower bound in place of its count.
-    reach: int = UNLIMITED
+    count_limit: int = UNLIMITED
     # The same for all the prompts of a request together.
-    total_reach: int = UNLIMITED
+    total_count_limit: int = UNLIMITED
     # A prompt that does not fit must be given its true size, though that costs more.
     true_size: bool = False
     may_count_locally: bool = True

@@ -35,7 +35,7 @@ class Window(NamedTuple):
     # Asked to cut a prompt to fit, the server leaves room for the whole output limit.
     cuts_for_output: bool = False
     # A sentence on how to make the server take so many tokens.
-    cure: Callable[[int], str] | None = None
+    advice: Callable[[int], str] | None = None
     # It generates again after the model's reasoning, with the whole output limit each time.
     generates_twice: bool = False
 

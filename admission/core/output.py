@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal, overflow, overflow_message
-from admission.core.inputs import cure_for
+from admission.core.inputs import advice_for
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED, Limits
 
@@ -84,12 +84,12 @@ def decide_output(ask: OutputAsk, count: Count, limits: Limits) -> OutputLimit |
             f"it has {count.longest} tokens, which leaves {max(available, 0)} for the answer "
             f"where {least} are needed{' (--min-output-tokens)' * (least > 1)}"
         )
-        cure = (
-            cure_for(limits.model_len + 2 * (least - available), limits)
+        advice = (
+            advice_for(limits.model_len + 2 * (least - available), limits)
             if limits.window.generates_twice
-            else cure_for(count.longest + least, limits)
+            else advice_for(count.longest + least, limits)
         )
-        raise overflow(limits.model_len, least - available, detail, None, cure)
+        raise overflow(limits.model_len, least - available, detail, None, advice)
     if ask.tokens is None:
         return OutputLimit(max(min(_wanted(ask, limits), available), ask.floor), "filled")
     if ask.tokens <= available:

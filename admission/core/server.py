@@ -30,7 +30,7 @@ class Api:
     # An answer has one of these keys, or a bill.
     answer: tuple[str, ...] = ("choices",)
     # The key in a reply under which the prompt's tokens are billed.
-    bill: str = "usage"
+    usage_key: str = "usage"
     # Adds the counts to a reply that was held back to be checked.
     annotate: Callable[[bytes, Count], bytes] | None = None
     # Makes a stream's last event of an error's body. None if the API has no streams.
@@ -64,7 +64,7 @@ class Identity:
     kind: str
     origin: str
     # What it said of itself when it was found. Other signs are another server's.
-    signs: object
+    signature: object
     # What was measured on it.
     facts: Facts = field(default_factory=Facts)
     # Which texts of each skeleton reach the prompt. They are many, so they are kept apart.
@@ -91,7 +91,7 @@ class Cuts(Flag):
 
 
 @dataclass(frozen=True, slots=True)
-class Measure:
+class Measurement:
     """A finished count, and what the server will allow the request."""
 
     count: Count
@@ -106,12 +106,12 @@ class Measure:
     answer: bytes | None = None
 
 
-class Tally(NamedTuple):
+class PendingCount(NamedTuple):
     """A count in the making. It keeps only what the calls that finish it will need."""
 
     # The bytes that it holds.
     weight: int
-    finish: Callable[[], Awaitable[Measure]]
+    finish: Callable[[], Awaitable[Measurement]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class Endpoint(Generic[Prompt]):
     # Takes the body and its Content-Type.
     parse: Callable[[bytes, str], JsonObject]
     read: Callable[[JsonObject], Job[Prompt]]
-    count: Callable[[Job[Prompt], Caller], Tally]
+    count: Callable[[Job[Prompt], Caller], PendingCount]
     # Gives the prompts as the model would see them, and runs nothing. None where no text can be
     # left out, or where the server offers no way to tell.
     show: Callable[[Job[Prompt], Caller], Awaitable[str]] | None
@@ -163,7 +163,7 @@ def rows(*listed: Row) -> dict[str, Row]:
     return {path: row for row in listed for path in row.api.paths}
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """A line of `doctor`'s. One that is not "ok" is also logged when the server is found."""
 
     level: Literal["ok", "note", "FAIL"]
@@ -180,7 +180,7 @@ class Counter(Protocol):
 
     def give_up_local(self, why: str) -> None: ...
     def describe(self) -> JsonObject: ...
-    def finding(self) -> Finding: ...
+    def diagnosis(self) -> Diagnosis: ...
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ class Server:
     judges_host: bool = False
     # The cheapest call that shows it to be at work: a path, and a body if it is a POST.
     ping: tuple[str, bytes | None] = ("/v1/models", None)
-    findings: tuple[Finding, ...] = ()
+    diagnoses: tuple[Diagnosis, ...] = ()
     # Further entries for /admission/limits, each with its source.
     limits: Mapping[str, tuple[int | None, str]] = field(default_factory=dict)
     counter: Counter | None = None

@@ -18,7 +18,7 @@ class Scope(NamedTuple):
     model: str | None
     limit: int
     # A sentence on how to raise the limit to so many tokens.
-    cure: Callable[[int], str]
+    advice: Callable[[int], str]
 
 
 @dataclass(frozen=True, slots=True)

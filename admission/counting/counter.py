@@ -11,7 +11,7 @@ from admission.core.errors import Refusal, not_ready, uncountable
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, utf8
 from admission.core.limits import UNLIMITED
-from admission.core.server import Finding
+from admission.core.server import Diagnosis
 from admission.counting.bound import Opening, check_can_tokenize, may_be_huge
 from admission.counting.calls import TooLongToCount, map_bounded
 from admission.counting.conversation import Conversation, Feature, Style, Unsupported, prepare
@@ -93,26 +93,28 @@ class PromptCounter:
         }
         return {"tokenize": self.remote is not None, "local": local}
 
-    def finding(self) -> Finding:
+    def diagnosis(self) -> Diagnosis:
         if not self.local:
-            return Finding("ok", "tokenizer", "counts come from /tokenize")
+            return Diagnosis("ok", "tokenizer", "counts come from /tokenize")
         if not self.remote:
             text = "no /tokenize can confirm --tokenizer, so counts are inexact"
-            return Finding("note", "tokenizer", text)
+            return Diagnosis("note", "tokenizer", text)
         if self.disagreement:
             advice = "give --tokenizer what the server loads, or leave it out"
-            return Finding("FAIL", "tokenizer", f"{self.local.name}: {self.disagreement}; {advice}")
+            return Diagnosis(
+                "FAIL", "tokenizer", f"{self.local.name}: {self.disagreement}; {advice}"
+            )
         if left := ", ".join(sorted(set(Feature) - self.trusted - {Feature.OTHER})):
             text = f"--tokenizer agrees on text; /tokenize will count requests with {left}"
-            return Finding("note", "tokenizer", text)
-        return Finding("ok", "tokenizer", f"{self.local.name} agrees with /tokenize")
+            return Diagnosis("note", "tokenizer", text)
+        return Diagnosis("ok", "tokenizer", f"{self.local.name} agrees with /tokenize")
 
     def encoder(self, caller: Caller) -> Encode:
         async def encode(texts: Sequence[str]) -> list[list[int]]:
             prompts = [Text(text, add_special_tokens=False) for text in texts]
             if self.remote and Feature.TEXT not in self._trusted_for(caller):
                 return await self.remote.ids_of_each(prompts, caller)
-            work = partial(self._local_ids, prompts, caller.reach)
+            work = partial(self._local_ids, prompts, caller.count_limit)
             return await workers.run(sum(map(len, texts)), work)
 
         return encode
@@ -124,7 +126,7 @@ class PromptCounter:
     def draft(self, prompts: Sequence[Prompt], caller: Caller) -> Draft:
         """Do all the work on the prompts of a request that needs no call."""
         draft, trusted = Draft(), self._trusted_for(caller)
-        suspect = may_be_huge(caller.size, caller.reach)
+        suspect = may_be_huge(caller.size, caller.count_limit)
         for index, prompt in enumerate(prompts):
             workers.checkpoint()
             draft.lengths.append(prompt.length if isinstance(prompt, TokenIds) else 0)
@@ -132,7 +134,7 @@ class PromptCounter:
                 continue
             text = self._render(prompt, trusted, draft.local_features)
             caller.allowance.spend(len(text.text) if text and index else 0)
-            if text and not may_be_huge(len(text.text), caller.reach):
+            if text and not may_be_huge(len(text.text), caller.count_limit):
                 assert self.local
                 draft.lengths[index] = self.local.length(text)
                 continue
@@ -144,8 +146,8 @@ class PromptCounter:
                 draft.queries[index] = self.remote.query(prompt, caller)
                 draft.weight += len(caller.allowance.spent_on(draft.queries[index].payload))
             bulk = text.text if text else certain_text(prompt) if suspect else ""
-            if may_be_huge(len(bulk), caller.reach):
-                draft.openings[index] = Opening.of(bulk, caller.reach)
+            if may_be_huge(len(bulk), caller.count_limit):
+                draft.openings[index] = Opening.of(bulk, caller.count_limit)
                 draft.weight += len(draft.openings[index].start)
         return draft
 
@@ -155,7 +157,7 @@ class PromptCounter:
             if bound := await self._bound(opening, caller):
                 return Count.lower_bound(bound, index)
         for index, (raw, special) in draft.huge.items():
-            work = partial(self._local_length, raw, special, caller.reach)
+            work = partial(self._local_length, raw, special, caller.count_limit)
             lengths[index] = await workers.run(len(raw), work)
         slack = None
         if draft.queries:
@@ -189,7 +191,7 @@ class PromptCounter:
 
     async def _bound(self, opening: Opening, caller: Caller) -> int | None:
         try:
-            return await opening.lower_bound(caller.reach, self.encoder(caller))
+            return await opening.lower_bound(caller.count_limit, self.encoder(caller))
         except TooLongToCount as stopped:
             return stopped.at_least
 
@@ -202,7 +204,7 @@ class PromptCounter:
 
     async def _estimate(self, query: Query, caller: Caller, at_least: int) -> int | None:
         """The size of a prompt that is too long for /tokenize, where the caller must have one."""
-        if not self.remote or caller.reach != UNLIMITED:
+        if not self.remote or caller.count_limit != UNLIMITED:
             return None
         try:
             return max(await self.remote.length_in_pieces(query, caller, at_least), at_least)
@@ -261,7 +263,7 @@ class PromptCounter:
         # A batch may be padded to its longest.
         margin, most = UNCONFIRMED_MARGIN, (count.longest + UNCONFIRMED_MARGIN) * len(prompts)
         bills = range(count.total - margin * len(prompts), most + 1)
-        count = replace(count, bills=bills, basis=Basis.ESTIMATE, margin=margin)
+        count = replace(count, usage_range=bills, basis=Basis.ESTIMATE, margin=margin)
         return count.within(None if local_features <= _PLAIN else LOOSE)
 
     async def _agrees(self, feature: Feature, caller: Caller) -> bool:

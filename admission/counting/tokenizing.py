@@ -10,7 +10,7 @@ from admission.core.errors import uncountable
 from admission.core.inputs import ceiling
 from admission.core.job import Caller, Job
 from admission.core.limits import Limits, Window
-from admission.core.server import Measure, Tally
+from admission.core.server import Measurement, PendingCount
 from admission.counting.counter import PromptCounter
 from admission.counting.prompts import Prompt
 
@@ -23,7 +23,7 @@ class Tokenizing:
     # The models whose weights are not those that the local tokenizer was tested against.
     untested: frozenset[str] = frozenset()
 
-    def count(self, job: Job[Prompt], caller: Caller) -> Tally:
+    def count(self, job: Job[Prompt], caller: Caller) -> PendingCount:
         return self.tally(job.prompts, caller)
 
     async def show(self, job: Job[Prompt], caller: Caller) -> str:
@@ -32,17 +32,17 @@ class Tokenizing:
         )
         return " ".join([await self.counter.show(prompt, caller) for prompt in job.prompts])
 
-    def tally(self, prompts: Sequence[Prompt], caller: Caller) -> Tally:
+    def tally(self, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
         if caller.model in self.untested:
             caller = replace(caller, may_count_locally=False)
         draft = self.counter.draft(prompts, caller)
 
-        async def finish() -> Measure:
+        async def finish() -> Measurement:
             count = await self.counter.finish(draft, caller)
             check = partial(_check_bound, count) if count.at_least else None
-            return Measure(count, self.window(caller.model), check)
+            return Measurement(count, self.window(caller.model), check)
 
-        return Tally(draft.weight, finish)
+        return PendingCount(draft.weight, finish)
 
 
 def windows(

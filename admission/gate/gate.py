@@ -24,12 +24,12 @@ from admission.core.errors import (
     uncountable,
 )
 from admission.core.facts import taught
-from admission.core.inputs import check_length, check_total, check_truncation, cure_for
+from admission.core.inputs import advice_for, check_length, check_total, check_truncation
 from admission.core.job import Allowance, Caller, Job
 from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
 from admission.core.limits import UNLIMITED, Limits
 from admission.core.output import OutputLimit, decide_output, least_output, write_limit
-from admission.core.server import Cuts, Endpoint, Measure, Tally
+from admission.core.server import Cuts, Endpoint, Measurement, PendingCount
 from admission.core.unread import Place, Unread, check_unread, places
 from admission.core.verdict import Admit, Refuse, Scope, Verdict, summary
 from admission.counting.local import LocalTokenizer
@@ -114,7 +114,7 @@ class Gate:
                 slides = Cuts.BY_SLIDING in endpoint.cuts
                 limits = self.rules.limits(measure.window, request.cap, slides)
                 scope = Scope(
-                    job.model, min(limits.model_len, limits.cap), partial(cure_for, limits=limits)
+                    job.model, min(limits.model_len, limits.cap), partial(advice_for, limits=limits)
                 )
                 if measure.check:
                     await measure.check(limits)
@@ -166,8 +166,8 @@ class Gate:
 
     async def _read(
         self, route: Route, endpoint: Endpoint[Prompt], request: Request
-    ) -> tuple[Job[Prompt], Tally | None, list[Skeleton]]:
-        def read() -> tuple[Job[Prompt], Tally | None, list[Skeleton]]:
+    ) -> tuple[Job[Prompt], PendingCount | None, list[Skeleton]]:
+        def read() -> tuple[Job[Prompt], PendingCount | None, list[Skeleton]]:
             """The parsed body does not outlive this, since it can take many times its bytes."""
             made = _outline(endpoint, request, body := _parse(route, request))
             job = endpoint.read(body)
@@ -196,8 +196,8 @@ class Gate:
             is_client=True,
             size=len(request.body),
             allowance=Allowance(len(request.body)),
-            reach=reach,
-            total_reach=total_cap,
+            count_limit=reach,
+            total_count_limit=total_cap,
         )
 
 
@@ -262,7 +262,7 @@ def _only_fingerprint(route: Route, request: Request) -> None:
 
 
 def _apply_rules(
-    job: Job[object], count: Count, limits: Limits, measure: Measure
+    job: Job[object], count: Count, limits: Limits, measure: Measurement
 ) -> OutputLimit | None:
     def name_of(index: int) -> str | None:
         """The client's name for one of several prompts."""

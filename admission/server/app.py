@@ -13,7 +13,7 @@ from admission.config.settings import Settings
 from admission.core.errors import BadSetting, Code, Refusal, invalid, not_ready
 from admission.core.verdict import Refuse, summary
 from admission.gate.gate import Gate
-from admission.proof.datasets.finder import RecordFinder
+from admission.proof.datasets.finder import RecordSearch
 from admission.runtime.logs import log_crash, set_level
 from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
@@ -36,7 +36,7 @@ _DRAINING = "the proxy is shutting down"
 
 
 class App:
-    def __init__(self, gate: Gate, finder: RecordFinder | None = None) -> None:
+    def __init__(self, gate: Gate, finder: RecordSearch | None = None) -> None:
         self.gate = gate
         self._metrics = Metrics()
         self.pipeline = Pipeline(gate, self._metrics, finder)

@@ -50,14 +50,14 @@ class Auditor:
         cuts_unasked = route.endpoint and Cuts.UNASKED in route.endpoint.cuts
         audit = exchange.audit
         if isinstance(audit, Short) or (isinstance(audit, Over) and cuts_unasked):
-            return count_mismatch(exchange.count.total, exchange.billed or 0)
+            return count_mismatch(exchange.count.total, exchange.usage or 0)
         return None
 
     def _is_odd(self, exchange: Exchange) -> bool:
         if not (isinstance(exchange.verdict, Admit) and isinstance(exchange.audit, Short | Over)):
             return False
         self._metrics.mismatches.labels(exchange.api.name).inc()
-        counted, billed = exchange.count.total, exchange.billed
+        counted, billed = exchange.count.total, exchange.usage
         log("warning", "count_mismatch", id=exchange.id, counted=counted, billed=billed)
         return True
 
@@ -66,7 +66,7 @@ class Auditor:
         verdict, count, counter = exchange.verdict, exchange.count, route.server.counter
         assert verdict
         if counter and count.margin and isinstance(exchange.audit, Over):
-            why = f"it counted {count.total} tokens where the server reported {exchange.billed}"
+            why = f"it counted {count.total} tokens where the server reported {exchange.usage}"
             counter.give_up_local(why)
             self._gate.watch.doubt()
         elif counter and count.basis is Basis.LOCAL:

@@ -31,7 +31,7 @@ class Sender(NamedTuple):
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        # Found by digest, so the time that a look-up takes tells nothing of any key.
+        # RecordMatch by digest, so the time that a look-up takes tells nothing of any key.
         self._senders = {
             _digest(key.get_secret_value()): Sender(has_key=True) for key in settings.api_key
         }

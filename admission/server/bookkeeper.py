@@ -74,7 +74,7 @@ class Bookkeeper:
             "verdict": verdict,
             "status": exchange.status,
             "answered": exchange.answer is not None and not exchange.refusal,
-            "billed": exchange.billed,
+            "billed": exchange.usage,
             "mismatch": isinstance(exchange.audit, Short | Over),
             "confirmed": isinstance(exchange.audit, Confirmed),
             "hit_output_limit": exchange.hit_output_limit,

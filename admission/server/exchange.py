@@ -17,7 +17,7 @@ from admission.core.output import OutputLimit
 from admission.core.server import Api
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
-from admission.proof.ledger.format import Found
+from admission.proof.ledger.format import RecordMatch
 from admission.server.auth import Sender
 
 SERVER_NAME = "admission-proxy"
@@ -41,14 +41,14 @@ class Exchange:
     # The other changes to that body.
     rewrote: tuple[str, ...] = ()
     answer: Answered | None = None
-    billed: int | None = None
+    usage: int | None = None
     count_seconds: float | None = None
     sent_at: float | None = None
     client_left: bool = False
     # Whether it belongs in the ledger, its prompts' fingerprints, and its number if it went on.
     for_ledger: bool = False
     fingerprints: list[str] = field(default_factory=list)
-    records: list[Found] | None = None
+    records: list[RecordMatch] | None = None
     entry: int | None = None
 
     @classmethod
@@ -85,7 +85,7 @@ class Exchange:
 
     @property
     def audit(self) -> Audit:
-        return audit(self.count, self.billed)
+        return audit(self.count, self.usage)
 
     @property
     def objection(self) -> Refusal | None:

@@ -14,7 +14,7 @@ from admission.core.errors import Refusal, not_ready
 from admission.core.job import Caller
 from admission.core.verdict import Admit, Refuse, Verdict
 from admission.gate.gate import Gate, Request
-from admission.proof.datasets.finder import RecordFinder
+from admission.proof.datasets.finder import RecordSearch
 from admission.runtime.client import is_loopback
 from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
@@ -32,7 +32,7 @@ _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")
 
 
 class Pipeline:
-    def __init__(self, gate: Gate, metrics: Metrics, finder: RecordFinder | None) -> None:
+    def __init__(self, gate: Gate, metrics: Metrics, finder: RecordSearch | None) -> None:
         self._finder = finder
         self._gate = gate
         self._auditor = Auditor(gate, metrics)
@@ -147,7 +147,7 @@ class Pipeline:
             # Many clients hang up on a stream's last event, without waiting for its end.
             if not exchange.refusal and (streamed or reply.content.at_eof()):
                 exchange.answer = scanner.answered()
-                exchange.billed = exchange.answer.bill if exchange.answer else None
+                exchange.usage = exchange.answer.usage if exchange.answer else None
                 self._auditor.after_passing(exchange, route, request)
         if exchange.refusal:
             self._gate.watch.doubt()
@@ -161,7 +161,7 @@ class Pipeline:
 
         def conclude(closing_events: list[bytes]) -> tuple[bytes, bool]:
             exchange.answer = scanner.answered()
-            exchange.billed = scanner.bill()
+            exchange.usage = scanner.usage()
             if refusal := self._auditor.reason_to_withhold(exchange, route):
                 self._auditor.after_passing(exchange, route, request)
                 if not self._gate.rules.settings.shadow:
@@ -194,7 +194,7 @@ class Pipeline:
         payload, scanner = await self._relay.read(reply, reservation.hold), ReplyScanner(route.api)
         scanner.feed(payload)
         # A client may make an answer of a reply that is none here, so any bill in it counts.
-        exchange.answer, exchange.billed = scanner.answered(), scanner.bill()
+        exchange.answer, exchange.usage = scanner.answered(), scanner.usage()
         try:
             await self._auditor.before_passing(exchange, route, request, payload)
         except Refusal as refusal:
@@ -208,6 +208,6 @@ class Pipeline:
 
 def _answered_already(exchange: Exchange, answer: bytes, reservation: Reservation) -> web.Response:
     reservation.add(len(answer))
-    exchange.sent_at, exchange.billed = time.perf_counter(), exchange.count.total
-    exchange.answer = Answered(exchange.billed, False)
+    exchange.sent_at, exchange.usage = time.perf_counter(), exchange.count.total
+    exchange.answer = Answered(exchange.usage, False)
     return exchange.reply(answer)

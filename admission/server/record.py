@@ -48,7 +48,7 @@ def record(exchange: Exchange, metrics: Metrics) -> None:
         total_tokens=count.total if count else None,
         exact=False if count and not count.exact else None,
         unread=exchange.unread or None,
-        billed_tokens=exchange.billed,
+        billed_tokens=exchange.usage,
         max_tokens=output and output.tokens,
         limit=refusal and refusal.limit,
         client_left=exchange.client_left or None,

@@ -10,24 +10,24 @@ from admission.core.errors import Refusal
 from admission.core.jsonbody import parse_json
 from admission.counting.calls import map_bounded
 from admission.gate.gate import Request
-from admission.proof.datasets.finder import RecordFinder, texts_of
-from admission.proof.ledger.format import Found
+from admission.proof.datasets.finder import RecordSearch, texts_of
+from admission.proof.ledger.format import RecordMatch
 from admission.runtime import workers
 
 
 async def records_in(
-    finder: RecordFinder, tokens: Tokens, route: Route, request: Request
-) -> list[Found]:
-    def read() -> list[Found | Said]:
+    finder: RecordSearch, tokens: Tokens, route: Route, request: Request
+) -> list[RecordMatch]:
+    def read() -> list[RecordMatch | Said]:
         parse = route.endpoint.parse if route.endpoint else parse_json
         prompts = what_is_said(parse(request.body, request.content_type), route.api.content)
         return [one if one.ids else find(one) for one in prompts]
 
-    def find(prompt: Said) -> Found:
+    def find(prompt: Said) -> RecordMatch:
         match = finder.owner(texts_of(prompt.texts))
         return match and (*match, prompt.weight)
 
-    async def decoded(prompt: Found | Said) -> Found:
+    async def decoded(prompt: RecordMatch | Said) -> RecordMatch:
         if not isinstance(prompt, Said):
             return prompt
         text = await tokens.decode(prompt.ids, request.caller)

@@ -25,5 +25,5 @@ def describe(exchange: Exchange, seconds: float) -> str:
     # That message may quote the request.
     why = "The client was told why." if refusal.code is Code.INVALID_REQUEST else refusal.message
     if refusal.excess:
-        why = f"Too long: {refusal.excess.detail}. {refusal.excess.cure}"
+        why = f"Too long: {refusal.excess.detail}. {refusal.excess.advice}"
     return f"{line}\n{coloured(printable(f'         {refusal.code}: {why}'))}"

@@ -59,7 +59,7 @@ def test_a_long_stream_may_break_anywhere_in_its_last_events(case):
         scanner = ReplyScanner(api, streamed=True)
         scanner.feed(b": waiting\n\n" * 2000 + reply[:at].encode())
         scanner.feed(reply[at:].encode())
-        assert scanner.answered().bill == 7, at
+        assert scanner.answered().usage == 7, at
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from admission.apis import common
-from admission.apis.replies import bill_in
+from admission.apis.replies import usage_in
 from admission.backends.probe import Kind, Look
 from admission.backends.vllm.endpoints import POOLING_APIS, Maker
 from admission.core.audit import Over, Short, audit
@@ -49,11 +49,13 @@ def required_tokenizer(look: Look, why: str) -> LocalTokenizer:
     raise not_ready(f"{look.origin} {why}; pass --tokenizer with the model's hub name or folder")
 
 
-async def bill_for(look: Look, models: list[str], path: str, request: JsonObject) -> int | None:
+async def usage_of_test(
+    look: Look, models: list[str], path: str, request: JsonObject
+) -> int | None:
     """Run one tiny request on the first model, and give its bill if it has one."""
     payload = encode({"model": models[0], **request} if models else request)
     answer = await look.site.client.insist(look.origin, path, payload, timeout=_TEST_SECONDS)
-    return bill_in(answer.body, common.COMPLETIONS)
+    return usage_in(answer.body, common.COMPLETIONS)
 
 
 def unless_disproved(server: Server) -> Server | Unwell:
@@ -64,7 +66,7 @@ def unless_disproved(server: Server) -> Server | Unwell:
     return server
 
 
-async def _signs(look: Look) -> object:
+async def _signature(look: Look) -> object:
     """OpenAI's list of models, which may be behind a key."""
     listing = await look.get("/v1/models")
     if isinstance(listing.body.get("data"), list):
@@ -94,7 +96,9 @@ async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:
     if look.site.may_run:
         count = await counter.finish(counter.draft([Text(_TEST_TEXT, True)], Caller()), Caller())
         request = {"prompt": _TEST_TEXT, "max_tokens": 1}
-        billed = await bill_for(look, list(await look.model_lengths()), "/v1/completions", request)
+        billed = await usage_of_test(
+            look, list(await look.model_lengths()), "/v1/completions", request
+        )
         found, strict = audit(count, billed), look.site.settings.on_count_mismatch == "withhold"
         if isinstance(found, Over) or (isinstance(found, Short) and strict):
             why = f"it counted {count.total} tokens in a test where the server reported {billed}"
@@ -102,4 +106,4 @@ async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:
     return counter
 
 
-KIND = Kind("generic", "the server", tuple(READERS), (), _signs, _table)
+KIND = Kind("generic", "the server", tuple(READERS), (), _signature, _table)

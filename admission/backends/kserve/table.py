@@ -6,13 +6,18 @@ from functools import cache, partial
 from urllib.parse import quote
 
 from admission.apis import common
-from admission.backends.generic.table import READERS, bill_for, required_tokenizer, unless_disproved
+from admission.backends.generic.table import (
+    READERS,
+    required_tokenizer,
+    unless_disproved,
+    usage_of_test,
+)
 from admission.backends.probe import Kind, Look
 from admission.backends.vllm.endpoints import Maker
 from admission.core.errors import not_ready
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Cuts, Identity, Measure, Server, Tally, rows
+from admission.core.server import Cuts, Identity, Measurement, PendingCount, Server, rows
 from admission.core.states import Unwell
 from admission.counting.counter import PromptCounter
 from admission.counting.local import LocalTokenizer
@@ -26,14 +31,14 @@ _REPOSITORY = common.management("/v2/repository/*")
 _CAPITALS = Text("London Paris Warsaw Nairobi Jakarta Bogotá", add_special_tokens=True)
 
 
-async def _signs(look: Look) -> list[str] | None:
+async def _signature(look: Look) -> list[str] | None:
     """Its list of models is its own, and has only their names."""
     listed = (await look.get("/v1/models")).body.get("models")
     return [str(name) for name in listed] if isinstance(listed, list) else None
 
 
 async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
-    names, ready = await _signs(look) or [], await look.get("/v2/health/ready")
+    names, ready = await _signature(look) or [], await look.get("/v2/health/ready")
     if ready.status == 404 or (await look.first_health()).status != 404:
         return None
     if ready.status != 200:
@@ -65,17 +70,17 @@ def _read_chat(body: JsonObject) -> Job[Prompt]:
     return replace(job, output=replace(job.output, misplaced=misplaced))
 
 
-def _longer(engines: list[Tokenizing], job: Job[Prompt], caller: Caller) -> Tally:
+def _longer(engines: list[Tokenizing], job: Job[Prompt], caller: Caller) -> PendingCount:
     tallies = [engine.count(job, caller) for engine in engines]
 
-    async def finish() -> Measure:
+    async def finish() -> Measurement:
         found = [await tally.finish() for tally in tallies]
         longest = max(found, key=lambda one: one.count.longest)
-        bills = [one.count.bills for one in found]
+        bills = [one.count.usage_range for one in found]
         either = range(min(one.start for one in bills), max(one.stop for one in bills))
-        return replace(longest, count=replace(longest.count, bills=either))
+        return replace(longest, count=replace(longest.count, usage_range=either))
 
-    return Tally(sum(tally.weight for tally in tallies), finish)
+    return PendingCount(sum(tally.weight for tally in tallies), finish)
 
 
 async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[PromptCounter]:
@@ -86,7 +91,9 @@ async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list
     lowering = [await asyncio.to_thread(_lower_casing, cased.name)] if cased.keeps_case else []
     by_length = {one.length(_CAPITALS): one for one in (cased, *lowering)}
     for prefix in (_PREFIX, "") if len(by_length) > 1 and look.site.may_run else ():
-        billed = await bill_for(look, names, f"{prefix}/v1/embeddings", {"input": _CAPITALS.text})
+        billed = await usage_of_test(
+            look, names, f"{prefix}/v1/embeddings", {"input": _CAPITALS.text}
+        )
         if shown := by_length.get(billed or 0):
             return [PromptCounter(None, shown)]
     return [
@@ -104,6 +111,6 @@ KIND = Kind(
     "KServe",
     (*READERS, _REPOSITORY.api),
     (":predict", ":explain", "/infer"),
-    _signs,
+    _signature,
     _table,
 )

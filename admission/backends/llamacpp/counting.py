@@ -14,7 +14,7 @@ from admission.core.errors import Unguardable, invalid, uncountable
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
-from admission.core.server import Identity, Measure, Tally
+from admission.core.server import Identity, Measurement, PendingCount
 from admission.counting.calls import CountingCalls, are_ids, map_bounded
 
 SETTINGS = "default_generation_settings"
@@ -32,7 +32,7 @@ class Counting:
     # The length that the model was trained for.
     trained: int = UNLIMITED
 
-    def count(self, job: Job[Call], caller: Caller) -> Tally:
+    def count(self, job: Job[Call], caller: Caller) -> PendingCount:
         queries = [
             (one.path, caller.allowance.spent_on(encode(one.request)), one.images)
             for one in job.prompts
@@ -40,27 +40,27 @@ class Counting:
         # A list of prompts that generate is billed by one of them alone.
         billed_by_one = len(queries) > 1 and job.output is not None
 
-        async def finish() -> Measure:
+        async def finish() -> Measurement:
             lengths = await map_bounded(partial(self._length, caller), queries)
             counted = Count.of(lengths, Basis.SERVER)
             if billed_by_one:
-                counted = replace(counted, bills=range(min(lengths), counted.total + 1))
+                counted = replace(counted, usage_range=range(min(lengths), counted.total + 1))
             return await self._measured(counted, caller)
 
         # A rendered prompt comes back, and is sent again.
-        return Tally(
+        return PendingCount(
             sum(len(one) * (1 if to == "/tokenize" else 6) for to, one, _ in queries), finish
         )
 
-    def count_embeddings(self, job: Job[Call], caller: Caller) -> Tally:
+    def count_embeddings(self, job: Job[Call], caller: Caller) -> PendingCount:
         tally = self.count(job, caller)
 
-        async def finish() -> Measure:
+        async def finish() -> Measurement:
             return await self._within_a_batch(await tally.finish(), caller)
 
-        return Tally(tally.weight, finish)
+        return PendingCount(tally.weight, finish)
 
-    def count_pairs(self, job: Job[Pairs], caller: Caller) -> Tally:
+    def count_pairs(self, job: Job[Pairs], caller: Caller) -> PendingCount:
         (pairs,) = job.prompts
         ask = partial(self._ask_pair, caller.model)
         around = self.identity.facts.know(("pair", caller.model), ask)
@@ -68,13 +68,13 @@ class Counting:
             raise Unguardable("The server does not rerank, or joins a pair in an unknown way. ")
         tally = self.count(job.of(pairs.calls(caller.model)), caller)
 
-        async def finish() -> Measure:
+        async def finish() -> Measurement:
             measure = await tally.finish()
             query, *documents = measure.count.prompts
             count = Count.of([query + one + around for one in documents], Basis.SERVER)
             return await self._within_a_batch(replace(measure, count=count), caller)
 
-        return Tally(tally.weight, finish)
+        return PendingCount(tally.weight, finish)
 
     async def show(self, job: Job[Call], caller: Caller) -> str:
         (prompt,) = job.prompts
@@ -94,23 +94,23 @@ class Counting:
             raise self.calls.failed("/props", "answered with no n_ctx")
         return props, length
 
-    async def _measured(self, count: Count, caller: Caller) -> Measure:
+    async def _measured(self, count: Count, caller: Caller) -> Measurement:
         props, length = await self._props(caller)
         default = (props[SETTINGS].get("params") or {}).get("n_predict")
         default = default if isinstance(default, int) and default > 0 else None
         window = Window(
-            length, default_output=default, cure=partial(self._cure, props.get("total_slots"))
+            length, default_output=default, advice=partial(self._advice, props.get("total_slots"))
         )
-        return Measure(count, window, template=hash(str(props.get("chat_template"))))
+        return Measurement(count, window, template=hash(str(props.get("chat_template"))))
 
-    def _cure(self, slots: object, needed: int) -> str:
+    def _advice(self, slots: object, needed: int) -> str:
         if needed > self.trained:
             return f"The model was trained for {self.trained} tokens, so no setting would do."
         slots = slots if isinstance(slots, int) else 1
         flags = f"--ctx-size {needed * slots} --parallel {slots}"
         return f"For a longer context, start llama.cpp with {flags} (more allows a longer answer)."
 
-    async def _within_a_batch(self, measure: Measure, caller: Caller) -> Measure:
+    async def _within_a_batch(self, measure: Measurement, caller: Caller) -> Measurement:
         """Most models that embed or rerank take an input in one batch. No page gives its size."""
 
         async def ask() -> int:
@@ -131,8 +131,12 @@ class Counting:
         batch = await self.identity.facts.learn(key, ask)
         if not batch:
             return measure
-        cure = "For a longer input, start llama.cpp with --ubatch-size {0} --batch-size {0}.".format
-        window = measure.window._replace(input_len=(batch, "the server's batch size"), cure=cure)
+        advice = (
+            "For a longer input, start llama.cpp with --ubatch-size {0} --batch-size {0}.".format
+        )
+        window = measure.window._replace(
+            input_len=(batch, "the server's batch size"), advice=advice
+        )
         return replace(measure, window=window)
 
     async def _ask_pair(self, model: str | None, caller: Caller) -> int | None:

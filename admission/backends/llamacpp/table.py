@@ -12,7 +12,7 @@ from admission.core.errors import not_ready
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode, parse_json
 from admission.core.limits import UNLIMITED
-from admission.core.server import Api, Cuts, Endpoint, Finding, Identity, Server
+from admission.core.server import Api, Cuts, Diagnosis, Endpoint, Identity, Server
 from admission.counting.calls import CountingCalls
 from admission.counting.probes import TEXTS
 
@@ -30,7 +30,7 @@ _GENERATING: dict[Api, Read[Call]] = {
         name="/completion",
         patterns=("/completion", "/completions"),
         answer=("content",),
-        bill="tokens_evaluated",
+        usage_key="tokens_evaluated",
         sample=None,
     ): readers.read_native,
     replace(
@@ -62,7 +62,7 @@ _HELPERS = (
 )
 
 
-async def _signs(look: Look) -> object:
+async def _signature(look: Look) -> object:
     if not await look.owned_by("llamacpp"):
         return None
     props = await _read_props(look)
@@ -117,7 +117,9 @@ async def _table(look: Look, identity: Identity) -> Server:
         *_HELPERS,
         model_len=length,
         # A router has no length of its own, and loads a model to answer for it.
-        findings=(await identity.facts.learn("tested", partial(_test, counting))) if length else (),
+        diagnoses=(await identity.facts.learn("tested", partial(_test, counting)))
+        if length
+        else (),
     )
 
 
@@ -133,14 +135,14 @@ def _length_in(props: JsonObject) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
-async def _test(counting: Counting) -> tuple[Finding, ...]:
+async def _test(counting: Counting) -> tuple[Diagnosis, ...]:
     job = Job([Call("/tokenize", {"content": text}) for text in ("a", TEXTS[0])], "")
     short, longer = (await counting.count(job, Caller()).finish()).count.prompts
     if not 0 < short < longer:
         raise not_ready(
             f"llama.cpp's {counting.calls.origin}/tokenize does not count what it is sent"
         )
-    return (Finding("ok", "tokenizer", "counts come from /tokenize"),)
+    return (Diagnosis("ok", "tokenizer", "counts come from /tokenize"),)
 
 
 async def _ask_which_limit_wins(calls: CountingCalls, model: str, caller: Caller) -> str:
@@ -155,6 +157,6 @@ KIND = Kind(
     "llama.cpp",
     apis=(*_GENERATING, _EMBEDDINGS, _RERANK, *(helper.api for helper in _HELPERS)),
     closed=("/infill", "/audio/transcriptions", "/audio/speech"),
-    signs=_signs,
+    signature=_signature,
     table=_table,
 )

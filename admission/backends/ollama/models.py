@@ -96,8 +96,11 @@ class Models:
             if not (length := length or self._site.settings.max_model_len):
                 why = "the server unloads it before its length can be read; pass --max-model-len"
                 raise uncountable("model", why)
-            length, advice = min(length, model.trained), partial(cure, model, has_options)
-            return Window(length, default_output=model.num_predict, cure=advice)
+            length, advice = (
+                min(length, model.trained),
+                partial(advice_on_length, model, has_options),
+            )
+            return Window(length, default_output=model.num_predict, advice=advice)
 
         return window
 
@@ -153,7 +156,9 @@ class Models:
         return min(filter(None, (*seen, self._defaults.get(name))), default=None)
 
 
-def cure(model: Model, has_options: bool, needed: int, names: Sequence[str] = ("num_ctx",)) -> str:
+def advice_on_length(
+    model: Model, has_options: bool, needed: int, names: Sequence[str] = ("num_ctx",)
+) -> str:
     if needed > model.trained:
         return f"The model was trained for {model.trained} tokens, so no setting would do."
     if has_options:

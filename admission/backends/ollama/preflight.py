@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from admission.backends.ollama import embeddings
-from admission.backends.ollama.models import LEAST_FOR_VISION, Models, cure
+from admission.backends.ollama.models import LEAST_FOR_VISION, Models, advice_on_length
 from admission.backends.ollama.native import Native, as_preflight
 from admission.backends.ollama.rendering import rendered_in
 from admission.backends.ollama.sizing import size_of
@@ -19,7 +19,7 @@ from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
-from admission.core.server import Measure, Tally
+from admission.core.server import Measurement, PendingCount
 from admission.counting.calls import map_bounded
 
 _TOO_LONG = re.compile(
@@ -66,10 +66,10 @@ class Preflight:
         self._weight = sum(map(len, self._inputs)) + len(self._load) * min(len(self._inputs) + 1, 9)
         caller.allowance.spend(len(self._load) * len(self._inputs))
 
-    def tally(self) -> Tally:
-        return Tally(self._weight, self._finish)
+    def tally(self) -> PendingCount:
+        return PendingCount(self._weight, self._finish)
 
-    async def _finish(self) -> Measure:
+    async def _finish(self) -> Measurement:
         caller, models = self._caller, self._models
         self._model = model = await models.find(caller)
         load = partial(self._calls.ask, self._path, self._load, caller)
@@ -86,12 +86,14 @@ class Preflight:
         count = Count.of([reply["prompt_eval_count"] for reply in replies], Basis.SERVER)
         if self._thinks_first:
             # It prompts the model again, with its reasoning, and reports that longer prompt.
-            count = replace(count, bills=range(count.total, max(window.model_len, count.total) + 1))
+            count = replace(
+                count, usage_range=range(count.total, max(window.model_len, count.total) + 1)
+            )
             window = window._replace(generates_twice=True)
         if await self._drops_messages(window):
             window = _lowered(window, count.total, self._about.images)
         answer = self._about.answer and self._about.answer(replies, caller.model)
-        return Measure(count, window, template=model.digest, answer=answer)
+        return Measurement(count, window, template=model.digest, answer=answer)
 
     @property
     def _thinks_first(self) -> bool:
@@ -149,7 +151,7 @@ class Preflight:
             raise calls.failed(path, "answered with no count")
         return reply
 
-    async def _overflow(self, too_long: _TooLong, window: Window) -> Measure:
+    async def _overflow(self, too_long: _TooLong, window: Window) -> Measurement:
         size, own = too_long.size, self._inputs[too_long.index]
         if size:  # the server's word stands, whatever length was read for it
             window = window._replace(model_len=min(window.model_len, size))
@@ -158,9 +160,11 @@ class Preflight:
             size = await size_of(text, own, self._load, self._models, self._model, self._caller)
         if size < window.model_len:
             return self._unmeasured(too_long.index, window)
-        return Measure(replace(Count.lower_bound(size, too_long.index), basis=Basis.SERVER), window)
+        return Measurement(
+            replace(Count.lower_bound(size, too_long.index), basis=Basis.SERVER), window
+        )
 
-    def _unmeasured(self, index: int, window: Window) -> Measure:
+    def _unmeasured(self, index: int, window: Window) -> Measurement:
         """With no size to go by, the advice errs high: a token has at least one byte."""
         model, fits, names = self._model, window.model_len, ["num_ctx"]
         enough = min(2 * fits if self._about.images else len(self._inputs[index]), model.trained)
@@ -171,9 +175,9 @@ class Preflight:
                 fits, window = batch, window._replace(input_len=(batch, "the model's num_batch"))
 
         def advise(needed: int) -> str:
-            return cure(model, self._about.is_native, max(needed, enough), names)
+            return advice_on_length(model, self._about.is_native, max(needed, enough), names)
 
-        return Measure(Count.lower_bound(fits + 1, index), window._replace(cure=advise))
+        return Measurement(Count.lower_bound(fits + 1, index), window._replace(advice=advise))
 
     async def _rendered(self, own: bytes, *more: bytes) -> str:
         answer = await self._calls.send(
@@ -193,13 +197,13 @@ class Preflight:
 
 
 def _lowered(window: Window, tokens: int, images: int) -> Window:
-    guessed, advise = _GUESS_PER_IMAGE * images, window.cure
+    guessed, advise = _GUESS_PER_IMAGE * images, window.advice
     name = "Ollama would drop old messages" + (
         f", taking an image for {_GUESS_PER_IMAGE}" if images else ""
     )
     fits = max(min(window.model_len - guessed, tokens - 1), 1)
     return window._replace(
-        input_len=(fits, name), cure=advise and (lambda size: advise(size + guessed))
+        input_len=(fits, name), advice=advise and (lambda size: advise(size + guessed))
     )
 
 

@@ -15,7 +15,7 @@ from admission.backends.probe import Kind, Look, untested, version_in
 from admission.core.errors import uncountable
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, Server, Tally
+from admission.core.server import Api, Cuts, Endpoint, Identity, Pass, PendingCount, Server
 from admission.core.states import Unwell
 from admission.counting.calls import CountingCalls
 
@@ -32,7 +32,7 @@ CHAT = Api(
     envelopes.plain,
     content=("messages", "tools"),
     answer=("done",),
-    bill="prompt_eval_count",
+    usage_key="prompt_eval_count",
     error_event=envelopes.line_event,
     sample={"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 1}}
     | {"stream": False},
@@ -61,7 +61,7 @@ _PASSED = (
 )
 
 
-async def _signs(look: Look) -> Version | None:
+async def _signature(look: Look) -> Version | None:
     return version_in((await look.get("/api/version")).body.get("version")) or None
 
 
@@ -71,7 +71,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         is_imitation = (await look.first_health()).status != 404
         return None if is_imitation else Models(calls, look.site, version)
 
-    def count(job: Job[Native], caller: Caller) -> Tally:
+    def count(job: Job[Native], caller: Caller) -> PendingCount:
         assert models
         return Preflight(models, job, caller).tally()
 
@@ -82,7 +82,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
             api, identity, parse, partial(_too_old, api) if too_old else read, count, shown, cuts
         )
 
-    calls, version = CountingCalls(look.site.client, look.origin), await _signs(look) or ()
+    calls, version = CountingCalls(look.site.client, look.origin), await _signature(look) or ()
     if not (models := await identity.kept.learn("models", find_models)):
         return None
     generates, newer = Cuts.UNASKED | Cuts.BY_SLIDING, untested("Ollama", _dotted(_NEWEST_TESTED))
@@ -102,7 +102,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         *map(Pass, _PASSED),
         judges_host=True,
         length_of=models.length_of,
-        findings=(newer,) if version[:2] > _NEWEST_TESTED else (),
+        diagnoses=(newer,) if version[:2] > _NEWEST_TESTED else (),
     )
     reason = _why_unguardable(version)
     return Unwell(server, reason, spared=_PASSED) if reason else server
@@ -137,6 +137,6 @@ KIND = Kind(
         *(common.RESPONSES, common.MESSAGES, *_PASSED),
     ),
     closed=("/v1/images/generations", "/v1/images/edits", "/v1/audio/transcriptions"),
-    signs=_signs,
+    signature=_signature,
     table=_table,
 )

@@ -11,7 +11,7 @@ from admission.core.errors import not_ready, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.output import OutputAsk
-from admission.core.server import Cuts, Endpoint, Finding, Identity, Server
+from admission.core.server import Cuts, Diagnosis, Endpoint, Identity, Server
 from admission.counting.counter import PromptCounter
 from admission.counting.plain import plain_prompts
 from admission.counting.prompts import Chat, Prompt
@@ -55,7 +55,7 @@ def _check_fields(body: JsonObject) -> None:
             raise uncountable(field, "it changes the prompt where no count sees it")
 
 
-async def _signs(look: Look) -> object:
+async def _signature(look: Look) -> object:
     """It does not ask /health, which generates a token."""
     if not await look.owned_by("sglang"):
         return None
@@ -73,7 +73,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         limit = longest - 1, f"{limit[1]}, less one"
     engine = Tokenizing(counter, windows(models, model_len, input_len=limit))
     cuts = Cuts.UNASKED if auto_truncates else Cuts.NEVER
-    unused = Finding("note", "tokenizer", "--tokenizer is not used with SGLang")
+    unused = Diagnosis("note", "tokenizer", "--tokenizer is not used with SGLang")
     newer = untested("SGLang", ".".join(map(str, _NEWEST_TESTED)))
     return KIND.server(
         identity,
@@ -90,7 +90,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         ),
         *PASSED,
         model_len=model_len,
-        findings=(*[unused] * bool(look.site.tokenizer), *[newer] * (version > _NEWEST_TESTED)),
+        diagnoses=(*[unused] * bool(look.site.tokenizer), *[newer] * (version > _NEWEST_TESTED)),
         limits={"max_input_len": limit},
         counter=counter,
     )
@@ -124,6 +124,6 @@ KIND = Kind(
     "SGLang",
     (common.CHAT, common.COMPLETIONS, *(row.api for row in PASSED)),
     ("/generate", "/encode", "/classify", "/vertex_generate", "/invocations"),
-    _signs,
+    _signature,
     _table,
 )

@@ -8,14 +8,14 @@ from typing import NoReturn
 from admission.apis.common import HELPERS, OTHER
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
 from admission.backends.shim import decisions
-from admission.backends.shim.billing import decision_tally, probe_billing
+from admission.backends.shim.counting import decision_tally, test_a_decision
 from admission.backends.shim.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
 from admission.backends.shim.health import ShimHealth, check_same_shim, locate_vllm
 from admission.backends.shim.loader import ShimFile
 from admission.backends.shim.rendering import Shim
 from admission.backends.shim.trim import context_limit, record_limit, vet
 from admission.core.errors import Refusal, not_ready
-from admission.core.server import Closed, Cuts, Endpoint, Finding, Identity, Row, Server, rows
+from admission.core.server import Closed, Cuts, Diagnosis, Endpoint, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.counting.counter import PromptCounter
 from admission.counting.tokenizing import Tokenizing, windows
@@ -93,7 +93,7 @@ def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server
         engine,
         kind=KIND.name,
         routes=own | _routes_of(engine) | rows(_NO_OTHER_ROUTE),
-        findings=(*engine.findings, *_findings(site, shim)),
+        diagnoses=(*engine.diagnoses, *_diagnoses(site, shim)),
         limits={
             "shim_record_tokens": (record_limit(shim), _FROM_HEALTH),
             "shim_context_tokens": (context_limit(shim), _FROM_BOTH),
@@ -122,7 +122,7 @@ def _uncounted(site: Site) -> dict[str, Row]:
     )
 
 
-async def _signs(look: Look) -> ShimHealth | str | None:
+async def _signature(look: Look) -> ShimHealth | str | None:
     """What the shim says of itself, or why that is of no use."""
     answer = await _health(look.at(look.site.settings.upstream))
     try:
@@ -155,7 +155,7 @@ async def _without_its_file(look: Look, identity: Identity) -> Unwell:
 
 async def _vllm_of(look: Look) -> str | None:
     """A shim that is unwell still says where its vLLM is, whose fault may be the cause."""
-    health = await _signs(look)
+    health = await _signature(look)
     return locate_vllm(look.site.settings, health) if isinstance(health, ShimHealth) else None
 
 
@@ -177,23 +177,23 @@ async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
     """A shim can restart with another system prompt between two polls, and report the same."""
     assert engine.identity and isinstance(engine.counter, PromptCounter)
     known: Identity | None = engine.identity.kept.get("shim")
-    is_new = known is None or known.signs != shim.health
+    is_new = known is None or known.signature != shim.health
     if look.site.may_run and (is_new or look.in_doubt):
         strict = look.site.settings.on_count_mismatch == "withhold"
-        await probe_billing(look.site.client, look.origin, shim, engine.counter, strict)
+        await test_a_decision(look.site.client, look.origin, shim, engine.counter, strict)
     if known is None or is_new:
         engine.identity.kept.put("shim", known := Identity(KIND.name, look.origin, shim.health))
     return known
 
 
-def _findings(site: Site, shim: Shim) -> Iterator[Finding]:
+def _diagnoses(site: Site, shim: Shim) -> Iterator[Diagnosis]:
     strict, health = site.settings.on_count_mismatch == "withhold", shim.health
     how = "reported a test decision as counted" if strict else "answered a test decision"
-    yield Finding("ok", "shim", f"{site.settings.upstream} {how}")
+    yield Diagnosis("ok", "shim", f"{site.settings.upstream} {how}")
     configured, running = shim.file.contract.max_state_tokens, health.max_state_tokens
     # The latest shim's state_cap says that a variable, not a config, moved it.
     if configured != running and health.state_cap is None:
-        yield Finding(
+        yield Diagnosis(
             "FAIL",
             "config",
             f"{shim.file.config_path} has max_state_tokens {configured} where the running "
@@ -207,6 +207,6 @@ KIND = Kind(
     apis=(SYSTEM_ONE, ALPHA, OPENAI_DECISIONS),
     # Any other spelling of these would reach vLLM, which has such routes too.
     closed=(SYSTEM_ONE.name, ALPHA.name, OPENAI_DECISIONS.name),
-    signs=_signs,
+    signature=_signature,
     table=_without_its_file,
 )

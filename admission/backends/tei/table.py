@@ -5,7 +5,7 @@ from admission.core.server import Identity
 from admission.core.states import Unwell
 
 
-async def _signs(look: Look) -> object:
+async def _signature(look: Look) -> object:
     info = {} if await look.model_cards() else (await look.get("/info")).body
     return info.get("max_input_length")
 
@@ -19,4 +19,4 @@ async def _table(look: Look, identity: Identity) -> Unwell:
 
 
 _CLOSED = ("/embed", "/embed_all", "/embed_sparse", "/predict", "/similarity")
-KIND = Kind("tei", "TEI", (), _CLOSED, _signs, _table)
+KIND = Kind("tei", "TEI", (), _CLOSED, _signature, _table)

@@ -14,7 +14,7 @@ from admission.core.count import LOOSE
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, parse_json
-from admission.core.server import Api, Cuts, Endpoint, Identity, Tally
+from admission.core.server import Api, Cuts, Endpoint, Identity, PendingCount
 from admission.counting.prompts import Chat, Prompt
 from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.counting.readers.fields import check_fields
@@ -38,7 +38,7 @@ INVOCATIONS = Api(
 class _Invoked(NamedTuple):
     """A job, bound to whichever API it turned out to be for."""
 
-    count_it: Callable[[Caller], Tally]
+    count_it: Callable[[Caller], PendingCount]
     show_it: Callable[[Caller], Awaitable[str]]
 
 
@@ -54,7 +54,7 @@ class Maker:
         self,
         api: Api,
         read: Read[Form],
-        count: Callable[[Job[Form], Caller], Tally],
+        count: Callable[[Job[Form], Caller], PendingCount],
         show: Show[Form] | None,
     ) -> Endpoint[Form]:
         def checked(body: JsonObject) -> Job[Form]:

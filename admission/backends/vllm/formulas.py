@@ -7,7 +7,7 @@ from enum import Enum, auto
 from admission.core.inputs import would_keep
 from admission.core.job import Caller
 from admission.core.limits import Limits
-from admission.core.server import Measure, Tally
+from admission.core.server import Measurement, PendingCount
 from admission.counting.prompts import Chat, Prompt, Text
 from admission.counting.readers.scoring import Scoring
 from admission.counting.tokenizing import Tokenizing
@@ -61,7 +61,9 @@ class Formula:
         return text.lower() if self.lower_cases else text
 
 
-def score_tally(engine: Tokenizing, formula: Formula, scoring: Scoring, caller: Caller) -> Tally:
+def score_tally(
+    engine: Tokenizing, formula: Formula, scoring: Scoring, caller: Caller
+) -> PendingCount:
     """The closures keep no text, since they outlive the parsed body."""
     if formula.method in (Method.JOINED, Method.TEMPLATED):  # each pair is tokenized whole
         caller.allowance.spend(sum(len(query) for query, _ in _pairs(scoring)) // 2)
@@ -90,7 +92,7 @@ def score_tally(engine: Tokenizing, formula: Formula, scoring: Scoring, caller: 
                 )
                 raise would_keep(side.cut_by, side.keep, bare.longest, name)
 
-    async def finish() -> Measure:
+    async def finish() -> Measurement:
         measure = await whole.finish()
         if not (count := measure.count).at_least:
             lengths = formula.lengths(count.prompts, empty)
@@ -100,7 +102,7 @@ def score_tally(engine: Tokenizing, formula: Formula, scoring: Scoring, caller: 
         )
         return replace(measure, label=name_side if apart else f"{documents}[{{}}]".format)
 
-    return Tally(whole.weight + sum(tally.weight for _, tally in cuts), finish)
+    return PendingCount(whole.weight + sum(tally.weight for _, tally in cuts), finish)
 
 
 def _pairs(scoring: Scoring) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Self
 
 from admission.backends.probe import untested
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Finding
+from admission.core.server import Diagnosis
 from admission.counting.readers import responses
 
 OLDEST_PROMISED, NEWEST_TESTED = 32, 36
@@ -49,14 +49,14 @@ class Release:
             runs_builtin_tools=self.is_harmony,
         )
 
-    def findings(self) -> tuple[Finding, ...]:
+    def diagnoses(self) -> tuple[Diagnosis, ...]:
         text = (
             f"vLLM 0.{self.minor} is older than 0.{OLDEST_PROMISED}, the oldest that the counts "
             "are promised on; those known to differ are marked inexact"
         )
         if self.minor and self.minor > NEWEST_TESTED:
             return (untested("vLLM", f"0.{NEWEST_TESTED}"),)
-        return (Finding("note", "version", text),) if self.is_old else ()
+        return (Diagnosis("note", "version", text),) if self.is_old else ()
 
     def miscounts_chat(self, request: JsonObject) -> bool:
         """Before 0.18, /tokenize leaves out images and the server's default template arguments."""

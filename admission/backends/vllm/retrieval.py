@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from admission.apis.common import EMBEDDINGS
-from admission.apis.replies import bill_in
+from admission.apis.replies import usage_in
 from admission.backends.vllm.formulas import Formula, Method, score_tally
 from admission.core.count import Slack
 from admission.core.errors import Refusal, Unguardable, invalid
@@ -17,7 +17,7 @@ from admission.core.facts import Facts
 from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED
-from admission.core.server import Api, Measure, Tally
+from admission.core.server import Api, Measurement, PendingCount
 from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import cohere, scoring
@@ -80,7 +80,7 @@ class Retrieval:
         self._formula()  # a route that is closed is so for any body, however wrong
         return read(body)
 
-    def count_scoring(self, job: Job[Scoring], caller: Caller) -> Tally:
+    def count_scoring(self, job: Job[Scoring], caller: Caller) -> PendingCount:
         return score_tally(self._engine, self._formula(), job.prompts[0], caller)
 
     async def show_scoring(self, job: Job[Scoring], caller: Caller) -> str:
@@ -98,11 +98,13 @@ class Retrieval:
         slack = None if exact else Slack(prefix.tokens * len(job.prompts), UNLIMITED)
         return replace(job.of([Prefixed(prefix, job.prompts)]), slack=slack)
 
-    def count_cohere(self, job: Job[Prefixed], caller: Caller) -> Tally:
+    def count_cohere(self, job: Job[Prefixed], caller: Caller) -> PendingCount:
         (one,) = job.prompts
         return self.count_pooling(EMBEDDINGS.name, job.of(one.prompts), caller, one.prefix.tokens)
 
-    def count_pooling(self, path: str, job: Job[Prompt], caller: Caller, prefix: int = 0) -> Tally:
+    def count_pooling(
+        self, path: str, job: Job[Prompt], caller: Caller, prefix: int = 0
+    ) -> PendingCount:
         # With no switch to cut, the server rejects what does not fit, so nothing need be learnt.
         ask = partial(self._ask_embedding, path, self._engine.window(caller.model).model_len)
         how = (
@@ -111,7 +113,7 @@ class Retrieval:
         prompts = [_lowered(prompt) for prompt in job.prompts] if how.lower_cases else job.prompts
         plain = self._engine.tally(prompts, caller)
 
-        async def finish() -> Measure:
+        async def finish() -> Measurement:
             measure = await plain.finish()
             count, window = measure.count, measure.window
             if prefix and not count.at_least:
@@ -120,7 +122,7 @@ class Retrieval:
                 window = window._replace(input_len=(how.limit, "the server's max_embed_len"))
             return replace(measure, count=count, window=window)
 
-        return Tally(plain.weight, finish)
+        return PendingCount(plain.weight, finish)
 
     def _formula(self) -> Formula:
         found = self._facts.know("formula", self._ask_formula)
@@ -194,7 +196,7 @@ class Retrieval:
     def _bill(self, path: str, answer: Answer, caller: Caller, api: Api = EMBEDDINGS) -> int | None:
         if answer.status != 200:
             raise self._calls.blame(path, answer, caller)
-        return bill_in(answer.body, api)
+        return usage_in(answer.body, api)
 
 
 def _lowered(prompt: Prompt) -> Prompt:

@@ -15,7 +15,7 @@ from admission.core.errors import BadSetting, Code, Refusal
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
-from admission.core.server import Cuts, Finding, Identity, Server
+from admission.core.server import Cuts, Diagnosis, Identity, Server
 from admission.counting.calls import TooLongToCount
 from admission.counting.counter import PromptCounter
 from admission.counting.local import LocalTokenizer
@@ -25,7 +25,7 @@ from admission.counting.readers import chat, cohere, scoring
 from admission.counting.remote import RemoteTokenizer
 from admission.counting.tokenizing import Tokenizing
 
-_NONE_FOUND = Finding(
+_NONE_FOUND = Diagnosis(
     "note", "tokenizer", "--tokenizer auto found none that agrees with vLLM, so vLLM counts"
 )
 # Each is one token of gpt-oss, whose folder may have any name.
@@ -40,7 +40,7 @@ class _Tested:
     length: int | None
 
 
-async def _signs(look: Look) -> object:
+async def _signature(look: Look) -> object:
     """LoRA adapters come and go, and change neither the tokenizer nor the length."""
     has_no_health = 400 <= (await look.first_health()).status < 500
     if has_no_health or (await look.get("/v1/models")).status >= 500:
@@ -68,8 +68,8 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         length = models.get(model or "") or model_len
         if (latest := remote.model_lens.get(model or "", length)) != tested.length:
             length = min(length, latest)
-        cure = "For a longer context, start vLLM with --max-model-len {}.".format
-        return Window(length, cuts_for_output=release.cuts_for_output, cure=cure)
+        advice = "For a longer context, start vLLM with --max-model-len {}.".format
+        return Window(length, cuts_for_output=release.cuts_for_output, advice=advice)
 
     engine = Tokenizing(tested.counter, window, _other_weights(cards))
     counted = endpoints(
@@ -86,7 +86,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         *PASSED,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
-        findings=(*release.findings(), *[_NONE_FOUND] * found_none),
+        diagnoses=(*release.diagnoses(), *[_NONE_FOUND] * found_none),
         counter=tested.counter,
         shows_prompts=release.shows_prompts,
     )
@@ -164,6 +164,6 @@ KIND = Kind(
         *("/generative_scoring", "/v2/chat", "/inference/v1/generate"),
         *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/realtime"),
     ),
-    signs=_signs,
+    signature=_signature,
     table=_table,
 )

@@ -65,5 +65,5 @@ API = Api(
     envelope=envelopes.openai,
     content=_FIELDS,
     answer=("embeddings",),
-    bill="billed_units",
+    usage_key="billed_units",
 )

@@ -58,7 +58,7 @@ def is_telling(record: Texts) -> bool:
     return any(len(text) >= _ANCHOR for text in record)
 
 
-class RecordFinder:
+class RecordSearch:
     def __init__(self, records: Iterable[Texts]) -> None:
         self._holders = defaultdict[bytes, list[Texts]](list)
         # A short record is found only where it is all of a message.

@@ -10,7 +10,7 @@ from admission.core.errors import BadSetting
 from admission.core.jsonbody import JsonObject
 from admission.proof.ledger import sizes
 from admission.proof.ledger.comparison import FAILURES, Comparison, Failure
-from admission.proof.ledger.outcomes import Outcomes, Refused
+from admission.proof.ledger.outcomes import Outcomes, RefusedRequest
 from admission.proof.ledger.sizes import Bin
 
 LABELS = {
@@ -28,7 +28,7 @@ _NEIGHBOURS = 5
 
 
 @dataclass(frozen=True)
-class Findings:
+class Report:
     run: Outcomes
     against: Comparison | None
 
@@ -58,7 +58,7 @@ class Findings:
         return self.run.sizes()
 
     @cached_property
-    def refusals(self) -> list[Refused]:
+    def refusals(self) -> list[RefusedRequest]:
         return self.run.refusals()
 
     @property
@@ -235,7 +235,7 @@ class Findings:
         return None
 
 
-def describe_refusal(refused: Refused) -> str:
+def describe_refusal(refused: RefusedRequest) -> str:
     size = f", {refused.tokens} tokens" if refused.tokens else ""
     over = f", {refused.over} over the limit of {refused.limit}" if refused.over else ""
     return f"request {refused.id}: {refused.code}{size}{over}"

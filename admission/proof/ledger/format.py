@@ -7,7 +7,7 @@ from admission.core.jsonbody import JsonObject
 
 VERSION = 2
 # A record's digest, how much of it a prompt holds, and 0 if the prompt before has claimed it.
-Found = tuple[str, float, int] | None
+RecordMatch = tuple[str, float, int] | None
 
 
 class RunLine(TypedDict):
@@ -43,7 +43,7 @@ class RequestLine(TypedDict):
     total: int | None
     exact: bool | None
     unread: NotRequired[Sequence[str]]
-    records: NotRequired[Sequence[Found]]
+    records: NotRequired[Sequence[RecordMatch]]
     code: NotRequired[str]
     limit: NotRequired[int | None]
     over: NotRequired[int | None]

@@ -25,7 +25,7 @@ _MOST_REFUSALS_KEPT = 10_000
 
 
 @dataclass(frozen=True, slots=True)
-class Refused:
+class RefusedRequest:
     id: str
     code: str | None
     tokens: int | None
@@ -61,7 +61,7 @@ class Outcomes:
         self.matches: dict[int, tuple[str, float, int]] = {}
         self.searched = False
         self.prompts: dict[int, int] = {}
-        self._refusals: dict[int, Refused] = {}
+        self._refusals: dict[int, RefusedRequest] = {}
         # Rotation can part a request from its result, and files can be given in any order.
         self._awaiting: dict[tuple[str, int], _Sent] = {}
         self._early: dict[tuple[str, int], ResultLine] = {}
@@ -95,7 +95,7 @@ class Outcomes:
         del found[0]
         return found
 
-    def refusals(self) -> list[Refused]:
+    def refusals(self) -> list[RefusedRequest]:
         """Those that no retry made up for, the furthest over first."""
         standing = (one for key, one in self._refusals.items() if self.outcome(key) == "refused")
         return sorted(standing, key=lambda one: -(one.over or 0))
@@ -173,7 +173,7 @@ class Outcomes:
             self.prompts[key] = size_bits | state % (1 << _SIZE_SHIFT) | mark
         if mark == _REFUSED and len(self._refusals) < _MOST_REFUSALS_KEPT:
             size, over = max(sizes), (line.get("limit"), line.get("over") and _number(line["over"]))
-            refused = Refused(line["id"], line.get("code"), size or None, *over)
+            refused = RefusedRequest(line["id"], line.get("code"), size or None, *over)
             self._refusals[keys[sizes.index(size)]] = refused
 
     def _add_result(self, line: ResultLine, run: Run) -> None:

@@ -7,7 +7,7 @@ from admission import __version__
 from admission.proof.ledger import sizes
 from admission.proof.ledger.findings import (
     LABELS,
-    Findings,
+    Report,
     describe_failure,
     describe_refusal,
     describe_settings,
@@ -15,7 +15,7 @@ from admission.proof.ledger.findings import (
 from admission.runtime.logs import printable
 
 
-def page(findings: Findings, ledgers: dict[str, str], command: str) -> str:
+def page(findings: Report, ledgers: dict[str, str], command: str) -> str:
     """`ledgers` has the digest of each by its name."""
     jinja = Environment(
         loader=PackageLoader("admission.proof.ledger", ""),

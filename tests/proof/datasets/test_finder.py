@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from admission.proof.datasets.finder import RecordFinder, digest_of, texts_of
+from admission.proof.datasets.finder import RecordSearch, digest_of, texts_of
 
 _RANDOM = random.Random(0)
 A, B, C, D = (_RANDOM.randbytes(60).hex() for _ in range(4))
@@ -11,7 +11,7 @@ FORM = "Please read the following passage with care, and then answer. "
 
 def owner(records, prompt):
     named = {digest_of(texts_of(one)): one for one in records}
-    match = RecordFinder(map(texts_of, records)).owner(texts_of(prompt))
+    match = RecordSearch(map(texts_of, records)).owner(texts_of(prompt))
     return match and (named[match.digest], match.share)
 
 

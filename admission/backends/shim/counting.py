@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from admission.apis.replies import bill_in
+from admission.apis.replies import usage_in
 from admission.backends.shim.decisions import SYSTEM_ONE
 from admission.backends.shim.rendering import Decision, Shim
 from admission.backends.shim.trim import check_not_cut
@@ -14,7 +14,7 @@ from admission.core.errors import Refusal, invalid, not_ready, uncountable
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import footprint
 from admission.core.limits import Limits
-from admission.core.server import Measure, Tally
+from admission.core.server import Measurement, PendingCount
 from admission.counting.bound import lower_bound
 from admission.counting.calls import TooLongToCount
 from admission.counting.counter import PromptCounter
@@ -40,7 +40,9 @@ _TRIAL = {
 }
 
 
-def decision_tally(engine: Tokenizing, shim: Shim, job: Job[Decision], caller: Caller) -> Tally:
+def decision_tally(
+    engine: Tokenizing, shim: Shim, job: Job[Decision], caller: Caller
+) -> PendingCount:
     (decision,) = job.prompts
     caller = replace(caller, brings_key=False)  # the shim sends vLLM none
 
@@ -50,17 +52,19 @@ def decision_tally(engine: Tokenizing, shim: Shim, job: Job[Decision], caller: C
         if not count.at_least and count.longest <= limits.cap:
             await check_not_cut(decision, count, shim, engine.counter.encoder(caller))
 
-    async def finish() -> Measure:
+    async def finish() -> Measurement:
         try:
             count = await count_decision(decision, shim, engine.counter, caller)
         except TooLongToCount as stopped:
             count = Count.lower_bound(stopped.at_least)
         except Refusal as refusal:
             raise _in_the_shims_terms(refusal, shim) from None
-        return Measure(count, engine.window(caller.model), partial(check, count))
+        return Measurement(count, engine.window(caller.model), partial(check, count))
 
     texts = decision.record, *decision.inline_images
-    return Tally(_COPIES * (sum(map(sys.getsizeof, texts)) + footprint(decision.questions)), finish)
+    return PendingCount(
+        _COPIES * (sum(map(sys.getsizeof, texts)) + footprint(decision.questions)), finish
+    )
 
 
 def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
@@ -75,7 +79,7 @@ def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
 async def count_decision(
     decision: Decision, shim: Shim, counter: PromptCounter, caller: Caller
 ) -> Count:
-    encode, cap, total_cap = counter.encoder(caller), caller.reach, caller.total_reach
+    encode, cap, total_cap = counter.encoder(caller), caller.count_limit, caller.total_count_limit
     # Before rendering, which copies the record once for every question.
     if bound := await lower_bound(decision.record, cap, encode):
         return Count.lower_bound(bound)
@@ -106,7 +110,7 @@ async def count_decision(
     return counter.text_count(prompts, total, caller).within(slack)
 
 
-async def probe_billing(
+async def test_a_decision(
     client: Client, upstream: str, shim: Shim, counter: PromptCounter, must_match: bool
 ) -> None:
     """/health does not report the system prompt or the labels, so only a bill shows them."""
@@ -122,7 +126,7 @@ async def probe_billing(
     if answer.status != 200 or not answer.body:
         detail = str(answer.body.get("detail", "no JSON"))[:300]
         raise not_ready(f"the shim answered {answer.status} to a test decision: {detail}")
-    billed = bill_in(answer.body, SYSTEM_ONE)
+    billed = usage_in(answer.body, SYSTEM_ONE)
     if must_match and billed not in (None, count.total):
         raise not_ready(
             f"the shim reported {billed} tokens for a test decision counted at {count.total}; "
