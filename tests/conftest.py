@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from admission.backends import watch
+from admission.core import facts
 from admission.gate import gate
 from admission.runtime import logs
 from tests.standins.shim import ShimServer
@@ -78,6 +79,7 @@ _load_tokenizer = cache(gate.LocalTokenizer)
 def _quick_in_process(monkeypatch):
     monkeypatch.setattr(gate, "LocalTokenizer", _load_tokenizer)
     logs.set_level("info")
+    monkeypatch.setattr(facts, "LIFETIME_SECONDS", 3600)  # or a test's count of calls could vary
     monkeypatch.setattr(watch, "_POLL_SECONDS", 0.2)
     monkeypatch.setattr(watch, "_LEAST_POLL_SECONDS", 0.02)
 

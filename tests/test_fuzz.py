@@ -22,10 +22,10 @@ from admission.proof.datasets.records import Reading
 from admission.proof.ledger.findings import Report
 from admission.proof.ledger.outcomes import Outcomes
 from admission.proof.ledger.page import page
+from tests.apis.test_replies import REPLIES
 from tests.support import agents
 from tests.support.arbitrary import damaged
 from tests.support.requests import DATA, decision
-from tests.apis.test_replies import REPLIES
 
 EXAMPLES = settings(max_examples=int(os.environ.get("FUZZ", "60")))
 BODIES = [agents.codex(), agents.claude_code(), agents.openai_agent(), decision({"a": 1}, 3)]

@@ -15,6 +15,7 @@ from admission.backends.vllm import table as vllm
 from admission.core.errors import Refusal
 from admission.core.server import Api, Identity, Pass, Server, rows
 from admission.core.states import Event, Unwell
+from admission.counting.servercounter import ServerCounter
 
 # Each is asked in turn whether the server is its own, so the surest signs come first.
 KINDS: tuple[Kind, ...] = (
@@ -130,8 +131,9 @@ async def _may_be_another_kind(look: Look, same: Identity) -> bool:
 
 def _keep_disproof(last: Server, found: Server) -> None:
     """A local tokenizer that a request disproved stays so while the same models are served."""
-    if last.counter and last.counter.disproved and found.counter and last.models == found.models:
-        found.counter.give_up_local(last.counter.disagreement or "")
+    old, new = last.counter, found.counter
+    if isinstance(old, ServerCounter) and old.is_disproved and new and last.models == found.models:
+        new.give_up_local(old.disagreement or "")
 
 
 async def _stranger(look: Look) -> Event:

@@ -20,7 +20,7 @@ from admission.core.job import Caller, Job, Read
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.server import Cuts, Endpoint, Identity, PendingCount, Server, rows
-from admission.counting.counter import PromptCounter
+from admission.counting.localcounter import LocalCounter
 from admission.counting.prompts import Prompt
 from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.counting.readers.scoring import Scoring
@@ -70,9 +70,10 @@ def without_a_server(site: Site) -> Server:
         formula = Formula(Method.PAIRED, site.tokenizer.pair_tokens)
         return score_tally(engine, formula, job.prompts[0], caller)
 
+    assert site.tokenizer
     settings, identity = site.settings, Identity("offline", site.engine, None)
     length, make = settings.max_model_len or UNLIMITED, Maker(site, identity, Cuts.NEVER)
-    engine = Tokenizing(PromptCounter(None, site.tokenizer), windows({}, length))
+    engine = Tokenizing(LocalCounter(site.tokenizer), windows({}, length))
     readable = [api for api in reversed(COUNTED_APIS) if api.name in _READERS]
     listed: list[Endpoint[Any]] = [
         *(

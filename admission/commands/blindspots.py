@@ -7,7 +7,6 @@ from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Api, Diagnosis, Server
 from admission.core.unread import Place
 from admission.core.verdict import Refuse, Verdict
-from admission.counting.probes import PROBE_TOOLS
 from admission.gate.gate import Gate, Request
 
 _ASK = {"role": "user", "content": "Why?"}
@@ -29,7 +28,7 @@ def _told(role: str) -> JsonObject:
     return {"role": role, "content": "Be brief."}
 
 
-_WITH_TOOLS = _chat(_ASK, tools=PROBE_TOOLS[1:])
+_WITH_TOOLS = _chat(_ASK, tools=[{"type": "function", "function": {"name": "now"}}])
 # Each kind of text by its name in a sentence, with its place and a chat that holds it.
 _SAMPLES = {
     "a system message": (Place.SYSTEM, _chat(_told("system"), _ASK)),

@@ -40,7 +40,11 @@ async def doctor(settings: Settings, model: str | None) -> int:
 async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     await gate.watch.look()
     settings, state = gate.rules.settings, gate.watch.state
-    server, findings = state.server, []
+    server = state.server
+    named = {"model": model} if model else server.first_model
+    # Its sample chats are also the local tokenizer's trials, so they are judged first.
+    unread = [] if state.reason else await blind_spots(gate, server, named)
+    findings = []
     if server.kind:
         names = ", ".join(server.models) or "no model that it lists"
         text = f"{server.title} at {server.origin} serves {names}"
@@ -49,11 +53,8 @@ async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
         findings += _hardware(gate, server)
     if state.reason:
         return [*findings, Diagnosis("FAIL", "chain", state.reason)]
-    named = {"model": model} if model else server.first_model
-    findings += [
-        *await _lengths(gate, server, named.get("model")),
-        *await blind_spots(gate, server, named),
-    ]
+    findings += await _lengths(gate, server, named.get("model"))
+    findings += unread
     findings += _cap(gate, server)
     if settings.shadow:
         findings.append(Diagnosis("note", "shadow", "--shadow is on, so nothing will be refused"))

@@ -6,9 +6,9 @@ from typing import Any
 
 from admission.core.errors import BadSetting
 from admission.core.jsonbody import utf8
-from admission.counting.conversation import Conversation, Style, Unsupported
-from admission.counting.probes import TEXTS
-from admission.counting.prompts import Text
+from admission.counting.conversation import Style, Unsupported, prepare
+from admission.counting.prompts import Chat, Text
+from admission.counting.samples import TEXTS
 
 
 def load_pretrained(name: str, **options: Any) -> Any:
@@ -38,7 +38,9 @@ class LocalTokenizer:
         self.name = name
         self._pretrained = pretrained = load_pretrained(name, **options)
         source = str(pretrained.chat_template)
-        self.style = Style(knows_developer='"developer"' in source or "'developer'" in source)
+        knows_developer = '"developer"' in source or "'developer'" in source
+        # The ways in which vLLM may prepare a chat for this template. The first is the usual one.
+        self.styles = Style(knows_developer), Style(knows_developer, takes_parts=True)
         # It has a switch for lower-casing, which is off.
         self.keeps_case = getattr(pretrained, "do_lower_case", None) is False
         # The special tokens around two texts that are scored as one prompt.
@@ -50,16 +52,16 @@ class LocalTokenizer:
     def engine(self) -> str:
         return "fastokens" if self._fast else "tokenizers"
 
-    def render(self, prompt: Text | Conversation) -> Text:
-        if isinstance(prompt, Text):
-            return prompt
+    def render(self, chat: Chat, style: Style) -> Text:
+        """Apply the chat template. It raises Unsupported for a chat that it cannot render."""
+        conversation = prepare(chat, style)
         try:
             text = self._pretrained.apply_chat_template(
-                prompt.messages, tokenize=False, **prompt.options
+                conversation.messages, tokenize=False, **conversation.options
             )
         except Exception as error:
             raise Unsupported(f"the chat template rejects it ({error})") from None
-        return Text(text, prompt.add_special_tokens)
+        return Text(text, conversation.add_special_tokens)
 
     def ids(self, prompt: Text) -> list[int]:
         return list(self._encode(prompt).ids)

@@ -2,9 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from admission.core.jsonbody import JsonObject, leaves
+
+# The two routes on which vLLM counts a chat.
+TOKENIZE = "/tokenize"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 
 # Token ids for each text, with no special tokens added.
 Encode = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
@@ -26,7 +30,7 @@ class Chat:
     """A conversation, as the body (less `model`) of the vLLM route that counts it."""
 
     request: JsonObject
-    route: Literal["/tokenize", "/v1/messages/count_tokens"] = "/tokenize"
+    route: str = TOKENIZE
     # Its past tool calls reach the template with `name` ahead of `arguments`; see callorder.py.
     names_first: bool = False
 

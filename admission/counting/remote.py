@@ -46,7 +46,7 @@ class RemoteTokenizer:
         # From 0.33 the server may map an effort to another, so it must be left to read the field.
         self.reads_effort = True
         self.shortens_ids = False
-        self.facts = facts
+        self._facts = facts
 
     async def check(self) -> list[int]:
         """Raise unless a count can be had now: `not_ready` only if there is no such route."""
@@ -83,7 +83,7 @@ class RemoteTokenizer:
         return Query(prompt.route, encode(named | request), prompt.names_first)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:
-        return await self._ids(self.query(prompt, caller), caller)
+        return await self.ids_of(self.query(prompt, caller), caller)
 
     async def spelling(self, chat: Chat, caller: Caller) -> str:
         asked = self.query(Chat(chat.request | {"return_token_strs": True}), caller)
@@ -100,7 +100,7 @@ class RemoteTokenizer:
     async def length(self, query: Query, caller: Caller) -> int:
         if query.route != "/tokenize":
             return await self._messages_length(query, caller)
-        ids = await self._ids(query, caller)
+        ids = await self.ids_of(query, caller)
         if query.names_first and await self._prints_calls(caller):
             text = await self._text(ids, caller)
             texts = [Text(one, add_special_tokens=False) for one in (put_names_first(text), text)]
@@ -128,7 +128,7 @@ class RemoteTokenizer:
         rest = sum(map(len, await self.ids_of_each(texts, caller)))
         return await self.length(short, caller) + rest
 
-    async def _ids(self, query: Query, caller: Caller) -> list[int]:
+    async def ids_of(self, query: Query, caller: Caller) -> list[int]:
         reply = await self._ask("/tokenize", query.payload, caller)
         tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
         if not are_ids(tokens) or reply.get("count", len(tokens)) != len(tokens):
@@ -169,7 +169,7 @@ class RemoteTokenizer:
             return put_names_first(text) != text
 
         try:
-            return await self.facts.learn("prints calls", ask)
+            return await self._facts.learn("prints calls", ask)
         except Refusal:
             return True  # unknown, and the longer way is right for any template
 

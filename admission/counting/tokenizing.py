@@ -1,23 +1,26 @@
-"""Count a job's prompts with a PromptCounter, against the length of its model."""
+"""Count a job's prompts with a Counter, against the length of its model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from admission.apis.reading import in_the_form_of
+from admission.apis.skeleton import with_media_as_text
 from admission.core.count import Count
 from admission.core.errors import uncountable
 from admission.core.inputs import ceiling
 from admission.core.job import Caller, Job
 from admission.core.limits import Limits, Window
 from admission.core.server import Measurement, PendingCount
-from admission.counting.counter import PromptCounter
-from admission.counting.prompts import Prompt
+from admission.counting.counter import Counter
+from admission.counting.messages import as_chat
+from admission.counting.prompts import TOKENIZE, Chat, Prompt, Text
 
 
 @dataclass(frozen=True)
 class Tokenizing:
-    counter: PromptCounter
+    counter: Counter
     # Gives the window of a model, by its name.
     window: Callable[[str | None], Window]
     # The models whose weights are not those that the local tokenizer was tested against.
@@ -30,19 +33,34 @@ class Tokenizing:
         caller = (
             replace(caller, may_count_locally=False) if caller.model in self.untested else caller
         )
-        return " ".join([await self.counter.show(prompt, caller) for prompt in job.prompts])
+        renderings = []
+        for prompt in job.prompts:
+            if isinstance(prompt, Text):
+                renderings.append(prompt.text)
+            elif isinstance(prompt, Chat):
+                renderings.append(await self.counter.show(_as_plain_chat(prompt), caller))
+        return " ".join(renderings)
 
     def tally(self, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
         if caller.model in self.untested:
             caller = replace(caller, may_count_locally=False)
-        draft = self.counter.draft(prompts, caller)
+        drafts = self.counter.draft(prompts, caller)
 
         async def finish() -> Measurement:
-            count = await self.counter.finish(draft, caller)
+            count = await self.counter.finish(drafts, caller)
             check = partial(_check_bound, count) if count.at_least else None
             return Measurement(count, self.window(caller.model), check)
 
-        return PendingCount(draft.weight, finish)
+        return PendingCount(sum(draft.weight for draft in drafts), finish)
+
+
+def _as_plain_chat(chat: Chat) -> Chat:
+    """Restate a skeleton for /tokenize. No route that is on by default renders the Messages API."""
+    request = chat.request
+    if chat.route != TOKENIZE:
+        with in_the_form_of("Messages", "messages"):
+            request = as_chat(request)
+    return Chat(request | {"messages": with_media_as_text(request["messages"])})
 
 
 def windows(

@@ -3,6 +3,12 @@ import time
 from admission.core import facts
 from tests.support.proxy import eventually
 
+LIFETIME_SECONDS = facts.LIFETIME_SECONDS
+
+
+def test_a_change_is_noticed_within_the_time_that_the_manual_promises():
+    assert LIFETIME_SECONDS < 30
+
 
 def test_every_fact_expires_and_a_negative_one_sooner(monkeypatch):
     store, lasting = facts.Facts(), facts.Facts(seconds=facts.LASTING)

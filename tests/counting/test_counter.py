@@ -32,7 +32,7 @@ async def proxy(serve, shared, shared_vllm):
 
 @pytest.fixture(scope="module")
 def odd_tokenizer(tmp_path_factory):
-    """It passes every probe, and takes "zyxwv" for one token."""
+    """It agrees on the sample texts, and takes "zyxwv" for one token."""
     folder = tmp_path_factory.mktemp("odd")
     tokenizer(MODEL).save_pretrained(folder)
     saved = json.loads((folder / "tokenizer.json").read_bytes())
@@ -46,6 +46,8 @@ async def local_state(proxy):
 
 
 async def calls_to_count(proxy, vllm, path, body):
+    """The calls for a request whose form has had its trial."""
+    await proxy.verdict(path, body)
     vllm.seen.clear()
     assert (await proxy.post(f"/admission/check{path}", body)).json["admit"]
     return len(vllm.counted())
@@ -71,8 +73,7 @@ async def test_decisions_are_counted_without_asking_vllm(proxy, vllm, state):
         (COMPLETIONS, completion(["a", "\x04"]), 0),
         ("/v1/embeddings", {"input": "Hi"}, 0),
         (CHAT, chat(reasoning_effort="low"), 0),
-        (CHAT, chat(reasoning_effort="unheard of"), 1),
-        (CHAT, chat(chat_template_kwargs={"persona": "clerk"}), 1),
+        (CHAT, chat(chat_template_kwargs={"persona": "clerk"}), 0),
         (CHAT, chat(chat_template="{{ 1 }}"), 1),
         (CHAT, chat(add_generation_prompt="yes"), 1),
         (CHAT, chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), 1),
@@ -110,6 +111,7 @@ async def test_another_chat_template_leaves_text_local_and_chat_to_vllm(serve, v
 
 async def test_an_odd_bill_is_checked_against_tokenize_and_local_counting_goes_on(serve, vllm):
     proxy = await serve(vllm, *LOCAL)
+    await proxy.verdict(CHAT, chat())
     vllm.seen.clear()
     vllm.answer(CHAT, {"usage": {"prompt_tokens": 33}})
     assert (await proxy.post(CHAT, chat())).status == 200
@@ -132,6 +134,7 @@ async def test_the_usage_in_an_unfinished_stream_is_no_bill(serve, vllm, ending)
 
 async def test_a_count_that_tokenize_contradicts_ends_local_counting(serve, vllm, odd_tokenizer):
     proxy = await serve(vllm, "--tokenizer", odd_tokenizer)
+    await proxy.verdict(CHAT, chat())
     assert (await proxy.post(CHAT, chat("zyxwv"))).status == 200
     await soon(lambda: proxy.events("local_tokenizer_off"))
     assert "31 tokens where /tokenize gave 34" in (await local_state(proxy))["disagreement"]
@@ -252,6 +255,7 @@ async def test_kserves_lower_casing_is_learnt_from_a_bill_or_allowed_for(
 )
 async def test_an_agents_history_is_counted_in_process(proxy, serve, vllm, path, body):
     expected = await (await serve(vllm)).verdict(path, body)
+    assert await proxy.verdict(path, body) == expected
     vllm.seen.clear()
     assert await proxy.verdict(path, body) == expected
     assert [seen.target for seen in vllm.seen if seen.method == "POST"] == []
@@ -262,8 +266,7 @@ async def test_a_messages_turn_with_nothing_in_it_is_counted_by_the_server(proxy
     turns = [{"role": "user", "content": one} for one in ("Hi", content)]
     vllm.seen.clear()
     await proxy.verdict("/v1/messages", {"messages": turns, "max_tokens": 1})
-    (asked,) = vllm.received("/v1/messages/count_tokens")
-    assert asked.json["messages"] == turns
+    assert vllm.received("/v1/messages/count_tokens")[-1].json["messages"] == turns
 
 
 async def test_what_follows_the_billing_line_in_a_system_string_is_counted(proxy):

@@ -102,7 +102,6 @@ async def test_a_template_that_changes_with_no_outage_is_noticed(serve, start, m
     async def is_refused():
         return (await proxy.verdict(CHAT, TOLD))["code"] == "truncation_refused"
 
-    assert facts.LIFETIME_SECONDS < 30
     monkeypatch.setattr(facts, "LIFETIME_SECONDS", 0.5)
     server = start.vllm()
     proxy = await serve(server, *local)

@@ -5,7 +5,6 @@ import shutil
 import pytest
 from hypothesis import assume, given, settings
 
-from admission.counting.conversation import Feature
 from admission.counting.local import load_pretrained
 from admission.testing.simulator import MODEL
 from tests.support import agents, conversations
@@ -52,10 +51,12 @@ def rendered_length(server, path, body):
     return sum(len(prompt["token_ids"]) for prompt in prompts)
 
 
-def test_every_local_feature_agrees_with_vllm(proxies):
+@pytest.mark.parametrize("case", agents.RENDERED.values(), ids=agents.RENDERED)
+def test_an_agents_history_passes_its_trial(proxies, case):
+    path, body, _ = case
+    verdict(proxies[1], path, body)
     local = proxies[1].get("/admission/limits").json["counting"]["local"]
-    # Under this template vLLM leaves a Messages system turn in place, and the proxy merges it.
-    assert set(local["used_for"]) == set(Feature) - {Feature.OTHER, Feature.MESSAGES_SYSTEM_TURNS}
+    assert ("messages" if path == MESSAGES else "chat") in local["used_for"]
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ from admission.core.job import Caller, Read
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Api, Cuts, Identity, Row, Server
 from admission.core.states import Unwell
-from admission.counting.counter import PromptCounter
 from admission.counting.local import LocalTokenizer
-from admission.counting.probes import TEXTS
+from admission.counting.localcounter import LocalCounter
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import chat, pooling, responses
+from admission.counting.samples import TEXTS
 from admission.counting.tokenizing import Tokenizing, windows
 
 _TEST_SECONDS = 60
@@ -91,10 +91,10 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     return unless_disproved(server)
 
 
-async def _tested(look: Look, tokenizer: LocalTokenizer) -> PromptCounter:
-    counter = PromptCounter(None, tokenizer)
+async def _tested(look: Look, tokenizer: LocalTokenizer) -> LocalCounter:
+    counter = LocalCounter(tokenizer)
     if look.site.may_run:
-        count = await counter.finish(counter.draft([Text(_TEST_TEXT, True)], Caller()), Caller())
+        count = await counter.count([Text(_TEST_TEXT, True)], Caller())
         request = {"prompt": _TEST_TEXT, "max_tokens": 1}
         billed = await usage_of_test(
             look, list(await look.model_lengths()), "/v1/completions", request

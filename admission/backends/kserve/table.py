@@ -19,8 +19,8 @@ from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Cuts, Identity, Measurement, PendingCount, Server, rows
 from admission.core.states import Unwell
-from admission.counting.counter import PromptCounter
 from admission.counting.local import LocalTokenizer
+from admission.counting.localcounter import LocalCounter
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import chat
 from admission.counting.tokenizing import Tokenizing, windows
@@ -83,7 +83,7 @@ def _longer(engines: list[Tokenizing], job: Job[Prompt], caller: Caller) -> Pend
     return PendingCount(sum(tally.weight for tally in tallies), finish)
 
 
-async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[PromptCounter]:
+async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[LocalCounter]:
     """KServe turns a tokenizer's lower-casing on, unless it runs with --disable_lower_case.
 
     There is one counter for each case that no bill has ruled out.
@@ -95,10 +95,8 @@ async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list
             look, names, f"{prefix}/v1/embeddings", {"input": _CAPITALS.text}
         )
         if shown := by_length.get(billed or 0):
-            return [PromptCounter(None, shown)]
-    return [
-        PromptCounter(None, one) for one in (by_length.values() if len(by_length) > 1 else [cased])
-    ]
+            return [LocalCounter(shown)]
+    return [LocalCounter(one) for one in (by_length.values() if len(by_length) > 1 else [cased])]
 
 
 @cache

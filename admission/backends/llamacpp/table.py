@@ -14,7 +14,7 @@ from admission.core.jsonbody import JsonObject, encode, parse_json
 from admission.core.limits import UNLIMITED
 from admission.core.server import Api, Cuts, Diagnosis, Endpoint, Identity, Server
 from admission.counting.calls import CountingCalls
-from admission.counting.probes import TEXTS
+from admission.counting.samples import TEXTS
 
 _NEWER_LIMIT = "max_completion_tokens"
 _COMPLETIONS = replace(common.COMPLETIONS, content=("prompt",))

@@ -12,10 +12,10 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, parse_json
 from admission.core.output import OutputAsk
 from admission.core.server import Cuts, Diagnosis, Endpoint, Identity, Server
-from admission.counting.counter import PromptCounter
 from admission.counting.plain import plain_prompts
 from admission.counting.prompts import Chat, Prompt
 from admission.counting.remote import RemoteTokenizer
+from admission.counting.servercounter import ServerCounter
 from admission.counting.switches import check_switches
 from admission.counting.tokenizing import Tokenizing, windows
 
@@ -96,11 +96,11 @@ async def _table(look: Look, identity: Identity) -> Server:
     )
 
 
-async def _tested(look: Look, identity: Identity) -> PromptCounter:
+async def _tested(look: Look, identity: Identity) -> ServerCounter:
     remote = RemoteTokenizer(look.site.client, look.origin, identity.facts)
     if not await remote.check():
         raise not_ready(f"SGLang's {look.origin}/tokenize does not count what it is sent")
-    return PromptCounter(remote, None)
+    return ServerCounter(remote)
 
 
 async def _read_info(look: Look) -> tuple[int, bool, tuple[int, ...]]:

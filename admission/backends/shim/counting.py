@@ -17,8 +17,9 @@ from admission.core.limits import Limits
 from admission.core.server import Measurement, PendingCount
 from admission.counting.bound import lower_bound
 from admission.counting.calls import TooLongToCount
-from admission.counting.counter import PromptCounter
+from admission.counting.counter import Counter
 from admission.counting.prefix import count_fan
+from admission.counting.servercounter import ServerCounter
 from admission.counting.tokenizing import Tokenizing
 from admission.runtime import workers
 from admission.runtime.client import Client
@@ -76,9 +77,7 @@ def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
     return invalid(refusal.message)
 
 
-async def count_decision(
-    decision: Decision, shim: Shim, counter: PromptCounter, caller: Caller
-) -> Count:
+async def count_decision(decision: Decision, shim: Shim, counter: Counter, caller: Caller) -> Count:
     encode, cap, total_cap = counter.encoder(caller), caller.count_limit, caller.total_count_limit
     # Before rendering, which copies the record once for every question.
     if bound := await lower_bound(decision.record, cap, encode):
@@ -96,7 +95,7 @@ async def count_decision(
 
     image_tokens = 0
     if decision.inline_images:
-        if not counter.remote:
+        if not isinstance(counter, ServerCounter):
             raise uncountable("images", "the server has no /tokenize")
         expanded = len(await counter.remote.ids(shim.first_image_prompt(decision), caller))
         image_tokens = expanded - lengths[0]
@@ -107,11 +106,11 @@ async def count_decision(
     total = sum(lengths) - shared * (len(lengths) - 1) + image_tokens
     prompts = tuple(length + image_tokens for length in lengths)
     slack = Slack(allowed + _SEAM_TOKENS, _SEAM_TOKENS) if decision.linked_images else None
-    return counter.text_count(prompts, total, caller).within(slack)
+    return counter.count_of_encoded(prompts, total, caller).within(slack)
 
 
 async def test_a_decision(
-    client: Client, upstream: str, shim: Shim, counter: PromptCounter, must_match: bool
+    client: Client, upstream: str, shim: Shim, counter: Counter, must_match: bool
 ) -> None:
     """/health does not report the system prompt or the labels, so only a bill shows them."""
     caller = Caller(shim.health.model)

@@ -17,7 +17,7 @@ from admission.backends.shim.trim import context_limit, record_limit, vet
 from admission.core.errors import Refusal, not_ready
 from admission.core.server import Closed, Cuts, Diagnosis, Endpoint, Identity, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
-from admission.counting.counter import PromptCounter
+from admission.counting.counter import Counter
 from admission.counting.tokenizing import Tokenizing, windows
 from admission.runtime.client import Answer
 
@@ -47,7 +47,7 @@ async def probe(
     engine = await find_engine(look.at(origin))
     if isinstance(engine, Absent | Slow):
         return engine
-    if isinstance(engine, Server) and not isinstance(engine.counter, PromptCounter):
+    if isinstance(engine, Server) and not isinstance(engine.counter, Counter):
         engine = Lost(f"the shim needs vLLM behind it, but {origin} is {engine.title}")
     if not isinstance(engine, Server):
         unknown = Unwell(unidentified(look.site, origin), engine.reason)
@@ -71,7 +71,7 @@ def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
 
 
 def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server:
-    assert isinstance(engine.counter, PromptCounter) and engine.model_len
+    assert isinstance(engine.counter, Counter) and engine.model_len
     counting = Tokenizing(engine.counter, windows(engine.models, engine.model_len))
     system_one = Endpoint(
         SYSTEM_ONE,
@@ -175,7 +175,7 @@ async def _running(look: Look, file: ShimFile) -> Shim:
 
 async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
     """A shim can restart with another system prompt between two polls, and report the same."""
-    assert engine.identity and isinstance(engine.counter, PromptCounter)
+    assert engine.identity and isinstance(engine.counter, Counter)
     known: Identity | None = engine.identity.kept.get("shim")
     is_new = known is None or known.signature != shim.health
     if look.site.may_run and (is_new or look.in_doubt):

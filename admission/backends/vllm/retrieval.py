@@ -160,7 +160,7 @@ class Retrieval:
 
     async def _total(self, formula: Formula, asked: Scoring, caller: Caller) -> int | None:
         try:
-            counted = await self._counter.lengths(formula.prompts(asked), caller)
+            counted = (await self._counter.count(formula.prompts(asked), caller)).prompts
         except Refusal as refusal:
             if refusal.blames_client:
                 return None  # there is no template
@@ -177,7 +177,7 @@ class Retrieval:
             return None
         billed = self._bill(path, answer, caller)
         texts = [Text(_CAPITALS, True), Text(_CAPITALS.lower(), True)]
-        cased, lowered = await self._counter.lengths(texts, caller)
+        cased, lowered = (await self._counter.count(texts, caller)).prompts
         return _Embedding(int(found[1]) if found else None, billed == lowered != cased)
 
     async def _ask_prefix(self, input_type: str, caller: Caller) -> _Prefix:

@@ -17,13 +17,14 @@ from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
 from admission.core.server import Cuts, Diagnosis, Identity, Server
 from admission.counting.calls import TooLongToCount
-from admission.counting.counter import PromptCounter
 from admission.counting.local import LocalTokenizer
-from admission.counting.probes import TEXTS
 from admission.counting.prompts import Text
 from admission.counting.readers import chat, cohere, scoring
 from admission.counting.remote import RemoteTokenizer
+from admission.counting.samples import TEXTS
+from admission.counting.servercounter import ServerCounter
 from admission.counting.tokenizing import Tokenizing
+from admission.counting.trust import Trust
 
 _NONE_FOUND = Diagnosis(
     "note", "tokenizer", "--tokenizer auto found none that agrees with vLLM, so vLLM counts"
@@ -35,7 +36,7 @@ _HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
 @dataclass(frozen=True)
 class _Tested:
     remote: RemoteTokenizer
-    counter: PromptCounter
+    counter: ServerCounter
     # The length that /tokenize gave then.
     length: int | None
 
@@ -78,7 +79,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         Retrieval(remote.calls, engine, identity.facts),
         release,
     )
-    found_none = look.site.settings.tokenizer == "auto" and not tested.counter.local
+    found_none = look.site.settings.tokenizer == "auto" and not tested.counter.trust
     return KIND.server(
         identity,
         models,
@@ -99,10 +100,11 @@ async def _test(look: Look, identity: Identity) -> _Tested | None:
         return None
     is_auto = site.settings.tokenizer == "auto"
     local = await _find_tokenizer(look) if is_auto else site.tokenizer
-    tested = _Tested(remote, PromptCounter(remote, local), remote.model_lens.get(""))
+    trust = Trust(local, remote, identity.facts) if local else None
+    tested = _Tested(remote, ServerCounter(remote, trust), remote.model_lens.get(""))
     await identity.facts.learn("release", partial(_measure, look, identity, tested))
     if is_auto and tested.counter.disagreement:
-        return replace(tested, counter=PromptCounter(remote, None))
+        return replace(tested, counter=ServerCounter(remote))
     return tested
 
 
@@ -115,7 +117,8 @@ async def _measure(look: Look, identity: Identity, tested: _Tested) -> Release:
         remote.reads_effort = await remote.ask_if_it_reads_effort()
         identity.kept.put("version", version)
     remote.shortens_ids = await remote.ask_if_it_shortens_ids()
-    await tested.counter.compare_with_server(next(iter(await look.model_lengths()), None))
+    if tested.counter.trust:
+        await tested.counter.trust.compare_texts(next(iter(await look.model_lengths()), None))
     is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
     return Release.read(version, is_harmony)
 

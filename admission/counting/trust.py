@@ -1,0 +1,169 @@
+"""Decide which prompts the local tokenizer may count in the server's stead.
+
+The server is the authority. A count in this process is many times quicker, but it is right only
+if the tokenizer, the chat template and the server's preparation of a chat all match. None of that
+is listed here. It is measured:
+
+1. Text. A few awkward texts are tokenized both ways when the server is found, and again whenever
+   the server's facts expire. If any ids differ, the local tokenizer is not used at all.
+2. Chats. The first chat of each form (see forms.py) is a *trial*: it is counted both ways, with
+   its long texts shortened so that this costs little. If the two agree, chats of that form are
+   counted locally until the fact expires. If not, the server counts them.
+3. Replies. If a reply's usage differs from a local count, and the server's own count differs too,
+   the auditor calls `give_up`. That lasts as long as the same models are served.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from admission.core.errors import Refusal
+from admission.core.facts import Facts
+from admission.core.job import Caller
+from admission.counting.calls import TooLongToCount
+from admission.counting.conversation import Style, Unsupported
+from admission.counting.forms import form_of, shortened
+from admission.counting.local import LocalTokenizer
+from admission.counting.prompts import TOKENIZE, Chat, Text
+from admission.counting.remote import Query, RemoteTokenizer
+from admission.counting.samples import TEXTS
+
+_UNTRIED = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """The local half of a comparison, and the call that makes the server's half."""
+
+    form: int
+    query: Query
+    # What each style gave: a hash of the ids, or their number where the server gives only that.
+    results: Mapping[Style, int]
+
+
+@dataclass(frozen=True, slots=True)
+class LocalRendering:
+    """A prompt as this process renders it. If it has a trial, that must confirm it first."""
+
+    text: Text
+    style: Style | None = None
+    trial: Trial | None = None
+
+
+class Trust:
+    """The trust in one local tokenizer, in front of one server."""
+
+    def __init__(self, local: LocalTokenizer, remote: RemoteTokenizer, facts: Facts) -> None:
+        self.local = local
+        self._remote = remote
+        self._facts = facts
+        self._agrees_on_text = False
+        self._agrees_on_special_tokens = False
+        # The style that agreed last comes first, since one template has one style.
+        self._styles = list(local.styles)
+        # Why the local tokenizer is out of use, once it is.
+        self.disagreement: str | None = None
+
+    @property
+    def counts_text(self) -> bool:
+        return self._agrees_on_text and not self.disagreement
+
+    @property
+    def has_failed_a_trial(self) -> bool:
+        return bool(self._facts.get("a trial failed"))
+
+    def uses(self) -> list[str]:
+        """Name what is being counted locally, for /admission/limits."""
+        if not self.counts_text:
+            return []
+        uses = ["text"]
+        if self._agrees_on_special_tokens:
+            uses.append("special_tokens")
+        uses += [api for api in ("chat", "messages") if self._facts.get(("a trial passed", api))]
+        return sorted(uses)
+
+    def give_up(self, why: str) -> None:
+        self.disagreement = self.disagreement or why
+
+    async def compare_texts(self, model: str | None) -> None:
+        """Tokenize the sample texts both ways, with and without the special tokens."""
+        if self.disagreement:
+            return
+        caller = Caller(model)
+        self._agrees_on_text = await self._agree([Text(text, False) for text in TEXTS], caller)
+        self._agrees_on_special_tokens = await self._agree([Text(TEXTS[0], True)], caller)
+        if not self._agrees_on_text:
+            self.give_up("its token ids differ from /tokenize's")
+
+    def render(self, prompt: Text | Chat, caller: Caller) -> LocalRendering | None:
+        """Render a prompt in this process. It gives None if the server must count the prompt."""
+        if not self.counts_text:
+            return None
+        if isinstance(prompt, Chat):
+            return self._render_chat(prompt, caller)
+        if prompt.add_special_tokens and not self._agrees_on_special_tokens:
+            return None
+        return LocalRendering(prompt)
+
+    async def confirms(self, trial: Trial, style: Style | None, caller: Caller) -> bool:
+        """Finish a trial, and say whether a rendering in that style may be used."""
+        try:
+            ask = partial(self._agreeing_style, trial, caller)
+            return await self._facts.learn(("form", trial.form), ask) == style
+        except TooLongToCount:
+            return False
+        except Refusal as refusal:
+            if refusal.blames_client:
+                return False  # the server's own count will give the client the reason
+            raise
+
+    def _render_chat(self, chat: Chat, caller: Caller) -> LocalRendering | None:
+        form = form_of(chat)
+        style = self._facts.get(("form", form), _UNTRIED)
+        trial = None
+        if style is _UNTRIED:
+            trial = self._begin_trial(chat, form, caller)
+            style = next(iter(trial.results), None)
+        if style is None:
+            return None
+        try:
+            return LocalRendering(self.local.render(chat, style), style, trial)
+        except Unsupported:
+            return None
+
+    def _begin_trial(self, chat: Chat, form: int, caller: Caller) -> Trial:
+        sample = shortened(chat)
+        results = {}
+        for style in self._styles:
+            try:
+                ids = self.local.ids(self.local.render(sample, style))
+            except Unsupported:
+                continue
+            results[style] = hash(tuple(ids)) if chat.route == TOKENIZE else len(ids)
+        return Trial(form, self._remote.query(sample, caller), results)
+
+    async def _agreeing_style(self, trial: Trial, caller: Caller) -> Style | None:
+        if trial.query.route == TOKENIZE:
+            api = "chat"
+            servers_result = hash(tuple(await self._remote.ids_of(trial.query, caller)))
+        else:
+            api = "messages"
+            servers_result = await self._remote.length(trial.query, caller)
+        for style, result in trial.results.items():
+            if result == servers_result:
+                self._styles = [style, *(other for other in self._styles if other != style)]
+                self._facts.put(("a trial passed", api), True)
+                return style
+        self._facts.put("a trial failed", True)
+        return None
+
+    async def _agree(self, texts: list[Text], caller: Caller) -> bool:
+        try:
+            servers_ids = await self._remote.ids_of_each(texts, caller)
+        except TooLongToCount:
+            return False
+        except Refusal as refusal:
+            if refusal.blames_client:
+                return False
+            raise
+        return servers_ids == [self.local.ids(text) for text in texts]
