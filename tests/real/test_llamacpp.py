@@ -93,24 +93,24 @@ def test_a_prompt_that_just_fits_goes_through_and_the_window_does_not_slide(prox
         return {"prompt": [7] * size, "ignore_eos": True, **fields}
 
     assert server.post(NATIVE, ids(CONTEXT - 5, n_predict=9)).json["tokens_predicted"] == 9
-    assert proxy.post(NATIVE, ids(CONTEXT - 1)).json["tokens_evaluated"] == CONTEXT - 1
-    assert proxy.post(NATIVE, ids(CONTEXT)).outcome == OVERFLOW
-    answer = proxy.post(NATIVE, ids(CONTEXT - 5)).json
-    assert (answer["tokens_predicted"], answer["truncated"]) == (5, False)
-    assert proxy.post(NATIVE, ids(CONTEXT - 5, n_predict=6)).code == "max_tokens_too_large"
+    assert proxy.post(NATIVE, ids(CONTEXT - 1, n_predict=1)).json["tokens_evaluated"] == CONTEXT - 1
+    assert proxy.post(NATIVE, ids(CONTEXT, n_predict=1)).outcome == OVERFLOW
+    answer = proxy.post(NATIVE, ids(CONTEXT - 32, n_predict=4096)).json
+    assert (answer["tokens_predicted"], answer["truncated"]) == (32, False)
+    assert proxy.post(NATIVE, ids(CONTEXT - 31)).outcome == OVERFLOW
 
 
-def test_limits_are_read_as_this_build_reads_them(proxy, server):
+def test_limits_are_read_as_this_build_reads_them(proxy):
     def generated(**limits):
-        reply = proxy.post(CHAT, chat(words(CONTEXT - 20), ignore_eos=True, **limits))
+        reply = proxy.post(CHAT, chat(words(CONTEXT - 50), ignore_eos=True, **limits))
         return reply.code or reply.json["usage"]["completion_tokens"], CONTEXT - reply.total
 
     tokens, room = generated(n_predict=-1, max_tokens=1)
     assert tokens == room > 2
     assert generated(max_tokens="1")[0] == room
     assert generated(n_predict=1, max_tokens=9000)[0] == 1
-    assert generated(n_predict=9000, max_tokens=1)[0] == "max_tokens_too_large"
-    assert generated(max_completion_tokens=2)[0] == (2 if server.is_new else room)
+    assert generated(n_predict=9000, max_tokens=1)[0] == room
+    assert generated(max_completion_tokens=2)[0] == 2
 
 
 def test_what_cannot_be_counted_is_refused_by_name(proxy):

@@ -177,7 +177,7 @@ def test_a_vision_model_has_a_context_of_at_least_2048(ollama, proxy):
     # Old messages are still dropped at the length that was asked for.
     body["messages"] = [said(role, words(300)) for role in ("user", "assistant", "user")]
     assert billed(ollama, NATIVE, body) < 512
-    assert proxy.post(NATIVE, body).code == "context_length_exceeded"
+    assert billed(proxy, NATIVE, body) > 900
 
 
 @pytest.mark.parametrize("path", [NATIVE, CHAT, RESPONSES, MESSAGES])
@@ -200,19 +200,15 @@ def test_a_refusal_of_a_prompt_with_images_has_its_true_size(ollama, proxy, path
     assert (refused.total, b"at least" in refused.body) == (billed(ollama, path, roomy), False)
 
 
-def test_messages_that_a_guess_at_images_would_drop_are_refused(ollama, proxy):
+def test_no_message_is_dropped_for_a_guess_at_images(ollama, proxy):
     turns = [said(role, words(9), images=[png()]) for role in ("user", "assistant", "user")]
     body = chat(messages=turns, model="seer", **ONE_TOKEN)
-    refused = proxy.post(NATIVE, body)
-    assert (refused.code, billed(ollama, NATIVE, body) < refused.total) == (
-        "context_length_exceeded",
-        True,
-    )
-    body["options"] = {
-        "num_predict": 1,
-        "num_ctx": int(re.search(rb'ctx\\": (\d+)', refused.body)[1]),
-    }
-    assert proxy.post(NATIVE, body).json["prompt_eval_count"] == refused.total
+    reply = proxy.post(NATIVE, body)
+    assert billed(ollama, NATIVE, body) < reply.total == reply.json["prompt_eval_count"]
+    # This route has no switch that forbids the cut.
+    body = asking(CHAT, png()) | {"model": "seer"}
+    body["messages"] *= 3
+    assert proxy.post(CHAT, body).code == "context_length_exceeded"
 
 
 def test_images_on_llama_cpp_are_counted(start):
