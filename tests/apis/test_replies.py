@@ -45,11 +45,11 @@ def scan(api, streamed, raw, size=1 << 30, encoding=""):
 
 @pytest.mark.parametrize("encoding", PACKERS)
 @pytest.mark.parametrize("case", REPLIES.values(), ids=REPLIES)
-def test_the_bill_is_found_wherever_the_chunks_break(case, encoding):
+def test_the_usage_is_found_wherever_the_chunks_break(case, encoding):
     api, streamed, reply = case
     raw = PACKERS[encoding](reply.encode())
     for size in 1, 2, 7, 19, 64, 10_000:
-        assert scan(api, streamed, raw, size, encoding).bill == 7
+        assert scan(api, streamed, raw, size, encoding).usage == 7
 
 
 @pytest.mark.parametrize("case", [one for one in REPLIES.values() if one[1]], ids=range(3))
@@ -75,11 +75,11 @@ def test_a_stream_that_stops_short_or_fails_is_no_answer(reply):
     assert scan(CHAT, True, reply.encode()) is None
 
 
-def test_an_answer_may_have_no_readable_bill():
-    assert scan(CHAT, False, b'{"choices":[],"usage":{"prompt_tokens":"7"}}').bill is None
+def test_an_answer_may_have_no_readable_usage():
+    assert scan(CHAT, False, b'{"choices":[],"usage":{"prompt_tokens":"7"}}').usage is None
 
 
 def test_a_large_reply_must_come_to_its_end():
     raw = json.dumps({"data": [0.5] * 100_000, "usage": {"prompt_tokens": 7}}).encode()
-    assert scan(EMBEDDINGS, False, raw, 5000).bill == 7
+    assert scan(EMBEDDINGS, False, raw, 5000).usage == 7
     assert scan(EMBEDDINGS, False, raw[:-40], 5000) is None
