@@ -13,8 +13,7 @@ import tracemalloc
 import pytest
 
 from admission.core.job import Caller
-from admission.core.verdict import Refuse
-from admission.gate.gate import Request
+from admission.gate.request import Request
 from admission.runtime.client import Answer
 from tests.contract.requests import request_for, runs_a_prompt
 from tests.standins import MAKERS
@@ -90,7 +89,7 @@ async def cost(proxy, path, body):
     tracemalloc.start()
     try:
         with (caller := Caller()).lifetime:
-            verdict = await proxy.gate.judge(
+            verdict = await proxy.gate.verdict_on(
                 proxy.gate.route("POST", path), Request(body, caller=caller)
             )
         return verdict, sent[0], tracemalloc.get_traced_memory()[1]
@@ -104,7 +103,7 @@ _ANY_COUNT |= {"prompt": "a", "_debug_info": {}}
 
 
 def check(verdict, sent, peak, body, named):
-    assert not isinstance(verdict, Refuse) or verdict.refusal.blames_client, (named, verdict)
+    assert not verdict.refusal or verdict.refusal.blames_client, (named, verdict)
     assert sent < 2_000_000 + 80 * len(body), named
     assert peak < 4_000_000 + 200 * len(body), named
 

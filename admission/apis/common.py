@@ -3,14 +3,15 @@
 from functools import cache
 
 from admission.apis import envelopes, stops
-from admission.core.server import Api, Closed, Pass
+from admission.core.api import Api
+from admission.core.server import Closed, Pass
 
 WRITING_METHODS = ("POST", "PUT", "PATCH", "DELETE")
 
 CHAT = Api(
     "/v1/chat/completions",
     envelopes.openai,
-    content=("messages", "tools", "documents"),
+    text_fields=("messages", "tools", "documents"),
     error_event=envelopes.data_event,
     mark_stop=stops.mark_chat,
     sample={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
@@ -18,23 +19,23 @@ CHAT = Api(
 COMPLETIONS = Api(
     "/v1/completions",
     envelopes.openai,
-    content=("prompt", "suffix"),
+    text_fields=("prompt", "suffix"),
     error_event=envelopes.data_event,
     sample={"prompt": "Hi", "max_tokens": 1},
 )
 RESPONSES = Api(
     "/v1/responses",
     envelopes.openai,
-    content=("instructions", "input", "tools"),
-    answer=("output",),
+    text_fields=("instructions", "input", "tools"),
+    answer_keys=("output",),
     error_event=envelopes.responses_event,
     mark_stop=stops.mark_response,
 )
 MESSAGES = Api(
     "/v1/messages",
     envelopes.anthropic,
-    content=("system", "messages", "tools"),
-    answer=("content",),
+    text_fields=("system", "messages", "tools"),
+    answer_keys=("content",),
     error_event=envelopes.named_event,
     mark_stop=stops.mark_message,
     needs_true_size=True,
@@ -42,8 +43,8 @@ MESSAGES = Api(
 EMBEDDINGS = Api(
     "/v1/embeddings",
     envelopes.openai,
-    content=("input", "messages"),
-    answer=("data",),
+    text_fields=("input", "messages"),
+    answer_keys=("data",),
     sample={"input": "Hi"},
 )
 # Stands for every path that no other row has.

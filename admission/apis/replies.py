@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from admission.apis.compression import CORRUPT, ENCODINGS, Decoder
+from admission.core.api import Api
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.server import Api
 
 # Inside a JSON string the quotes would be escaped, so generated text cannot match any of these.
 _HIT_LIMIT = re.compile(
@@ -82,7 +82,7 @@ class ReplyScanner:
 
     def _is_answer(self, bill: int | None) -> bool:
         if self._size > _PARSED_BYTES:
-            named = any(b'"%s"' % key.encode() in self._head for key in self._api.answer)
+            named = any(b'"%s"' % key.encode() in self._head for key in self._api.answer_keys)
             closed = _ENDS.get(self._head.lstrip()[:1]) == self._carry.rstrip()[-1:]
             return closed and bool(bill or named)
         try:
@@ -93,7 +93,7 @@ class ReplyScanner:
         return bool(parsed) and all(
             isinstance(one, dict)
             and not one.get("error")
-            and (bill or any(key in one for key in self._api.answer))
+            and (bill or any(key in one for key in self._api.answer_keys))
             for one in (parsed if isinstance(parsed, list) else [parsed])
         )
 

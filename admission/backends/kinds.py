@@ -12,8 +12,10 @@ from admission.backends.shim import table as shim
 from admission.backends.shim.loader import load_shim
 from admission.backends.tei import table as tei
 from admission.backends.vllm import table as vllm
+from admission.core.api import Api
+from admission.core.endpoint import Identity
 from admission.core.errors import Refusal
-from admission.core.server import Api, Identity, Pass, Server, rows
+from admission.core.server import Pass, Server, rows
 from admission.core.states import Event, Unwell
 from admission.counting.servercounter import ServerCounter
 

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple, Self
 
 from admission.apis.common import unguarded
 from admission.config.settings import Settings
+from admission.core.api import Api
+from admission.core.endpoint import Identity
 from admission.core.errors import Code, Refusal, not_ready
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api, Diagnosis, Identity, Row, Server, rows
+from admission.core.server import Diagnosis, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.counting.local import LocalTokenizer
 from admission.runtime.client import Answer, Client
+
+Version = tuple[int, ...]
 
 
 class FirstHealth(NamedTuple):
@@ -150,9 +154,16 @@ class Kind:
         return Server(self.name, self.title, identity, identity.origin, models, routes, **rest)
 
 
-def version_in(given: object) -> tuple[int, ...]:
-    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(given))
-    return tuple(map(int, found.groups())) if found else ()
+def version_in(value: object) -> Version:
+    """Read the three numbers at the start of a version. It is empty if there are none."""
+    numbers = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(value))
+    if numbers is None:
+        return ()
+    return tuple(map(int, numbers.groups()))
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
 
 
 def untested(title: str, newest: str) -> Diagnosis:

@@ -9,8 +9,11 @@ from urllib.parse import unquote
 from admission.apis.common import OTHER, helper
 from admission.apis.paths import matches, normalised
 from admission.backends.kinds import known_api, known_closed
+from admission.core.api import Api
+from admission.core.endpoint import Endpoint
 from admission.core.errors import Code, Refusal, not_guarded, not_ready
-from admission.core.server import Api, Closed, Endpoint, Pass, Row, Server
+from admission.core.jsonbody import JsonObject, parse_object
+from admission.core.server import Closed, Pass, Row, Server
 from admission.core.states import State
 
 _SAFE = ("GET", "HEAD", "OPTIONS")
@@ -27,6 +30,12 @@ class Route(NamedTuple):
     barrier: Refusal | None = None
     # What counts it, if anything does.
     endpoint: Endpoint[Any] | None = None
+
+    def parse(self, body: bytes, content_type: str) -> JsonObject:
+        """Parse a body as the server will, as far as that is known."""
+        if self.endpoint:
+            return self.endpoint.parse(body, content_type)
+        return parse_object(body)
 
 
 class Router:
@@ -51,7 +60,7 @@ class Router:
             barrier = not_ready(state.reason)
             origin = origin if isinstance(origin, str) else barrier
         elif is_closed and not barrier:
-            barrier = not_guarded(raw_path, api.needs)
+            barrier = not_guarded(raw_path, api.advice_if_closed)
             api = api if api is OTHER else _renamed(api, "unguarded")
         return Route(raw_path, api, server, origin, barrier, endpoint)
 
@@ -96,4 +105,4 @@ def _other(server: Server, method: str, raw_path: str, has_body: bool) -> Row:
 
 @cache
 def _renamed(api: Api, name: str) -> Api:
-    return replace(api, name=name, annotate=None)
+    return replace(api, name=name, add_counts=None)

@@ -9,8 +9,10 @@ from typing import NoReturn
 from admission.apis.common import OTHER
 from admission.backends.kinds import ServerSearch, current_signature
 from admission.backends.probe import Absent, Look, Site
+from admission.core.api import Api
+from admission.core.endpoint import Identity
 from admission.core.errors import Refusal, not_ready
-from admission.core.server import Api, Identity, Server
+from admission.core.server import Server
 from admission.core.states import Down, Event, Lost, Slow, State, Unidentified, Up, after
 from admission.runtime.logs import log, log_crash
 

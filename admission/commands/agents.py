@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from admission.commands import rehearsal
-from admission.commands.blindspots import judge_sample, why_no_tools
+from admission.commands.blindspots import judge_sample, scope_of, why_no_tools
 from admission.commands.child import Child
 from admission.commands.rehearsal import Extra, Rehearsal
 from admission.core.errors import BadSetting
 from admission.core.server import Server
 from admission.core.unread import Place
-from admission.core.verdict import Refuse
 from admission.gate.gate import Gate
 
 
@@ -122,7 +121,7 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
     if not (agent := AGENTS.get(name := Path(program).stem.lower())):
         return child
     model = model or _only_model(gate.watch.state.server)
-    scope = await gate.scope_of(model)
+    scope = await scope_of(gate, model)
     if scope.limit < agent.least_window:
         raise BadSetting(
             f"{name} needs {agent.least_window} tokens of context, and {model} has {scope.limit}. "
@@ -155,7 +154,7 @@ async def _unseen_extras(gate: Gate, rehearsed: Rehearsal, model: str) -> list[E
     unseen = []
     for extra, request in rehearsed.extras.items():
         verdict = await judge_sample(gate, rehearsed.api, {"model": model, **request})
-        if isinstance(verdict, Refuse):
+        if verdict.refusal:
             unseen.append(extra)
     return unseen
 

@@ -1,13 +1,15 @@
 """What the model at hand does not read, found with one tiny chat for each place."""
 
 from admission.apis.common import CHAT
-from admission.core.errors import Code
+from admission.core.api import Api
+from admission.core.errors import BadSetting, Code
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.server import Api, Diagnosis, Server
+from admission.core.server import Diagnosis, Server
 from admission.core.unread import Place
-from admission.core.verdict import Refuse, Verdict
-from admission.gate.gate import Gate, Request
+from admission.core.verdict import Scope, Verdict
+from admission.gate.gate import Gate
+from admission.gate.request import Request
 
 _ASK = {"role": "user", "content": "Why?"}
 _REPLY = {"role": "assistant", "content": "So."}
@@ -67,14 +69,25 @@ async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Dia
 async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
     """The server's reason, if it rejects a chat that has tools."""
     verdict = await judge_sample(gate, CHAT, model | _WITH_TOOLS)
-    if isinstance(verdict, Refuse) and verdict.refusal.code is Code.INVALID_REQUEST:
+    if verdict.refusal and verdict.refusal.code is Code.INVALID_REQUEST:
         advice = "Choose a model whose chat template takes them."
         return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {advice}"
     return None
+
+
+async def scope_of(gate: Gate, model: str) -> Scope:
+    """Find a model's limit. Ollama tells it only once a request has loaded the model."""
+    verdict = await judge_sample(gate, CHAT, {"model": model, **(CHAT.sample or {})})
+    if verdict.scope is None:
+        why = verdict.summary()["message"]
+        raise BadSetting(f"cannot find the context length of {model}: {why}")
+    return verdict.scope
 
 
 async def judge_sample(gate: Gate, api: Api, body: JsonObject) -> Verdict:
     """Judge a request of the proxy's own, which is not forwarded."""
     caller = Caller()
     with caller.lifetime:
-        return await gate.judge(gate.route("POST", api.name), Request(encode(body), caller=caller))
+        return await gate.verdict_on(
+            gate.route("POST", api.name), Request(encode(body), caller=caller)
+        )

@@ -11,8 +11,9 @@ from admission.core.errors import BadSetting, Code, Refusal, invalid
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.server import Server
-from admission.core.verdict import Refuse, Verdict
-from admission.gate.gate import Gate, Request, open_gate
+from admission.core.verdict import Verdict
+from admission.gate.gate import Gate, open_gate
+from admission.gate.request import Request
 from admission.proof.datasets.datafile import open_data
 from admission.proof.datasets.records import Reading, Record
 
@@ -78,10 +79,10 @@ async def _judge(gate: Gate, record: Record, model: str | None) -> tuple[Record,
             )
         body = encode(record.body | _model_field(record.body, model, route.server))
     except Refusal as refusal:
-        return record, Refuse(refusal.detached())
-    caller = Caller(true_size=True)
+        return record, Verdict(refusal.detached())
+    caller = Caller(needs_true_size=True)
     with caller.lifetime:
-        return record, await gate.judge(route, Request(body, caller=caller))
+        return record, await gate.verdict_on(route, Request(body, caller=caller))
 
 
 def _model_field(body: JsonObject, given: str | None, server: Server) -> JsonObject:
@@ -94,6 +95,6 @@ def _model_field(body: JsonObject, given: str | None, server: Server) -> JsonObj
 
 def _usable(record: Record, verdict: Verdict) -> tuple[Record, Verdict]:
     """A server that fails says nothing about the line, and every later verdict would be as void."""
-    if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
+    if verdict.refusal and not verdict.refusal.blames_client:
         raise BadSetting(f"stopped at line {record.number}: {verdict.refusal.message}")
     return record, verdict

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal
 from admission.core.limits import UNLIMITED
-from admission.core.verdict import Refuse, Verdict, summary
+from admission.core.verdict import Verdict
 from admission.proof.datasets.datafile import DataFile, Folder
 from admission.proof.datasets.records import Record
 from admission.proof.ledger import sizes
@@ -61,7 +61,7 @@ class CheckOutput:
         self.lines = self.objects = self.refused = 0
 
     def add(self, record: Record, verdict: Verdict) -> None:
-        count, refusal = verdict.count, verdict.refusal if isinstance(verdict, Refuse) else None
+        count, refusal = verdict.count, verdict.refusal
         self.lines += 1
         self.objects += record.path is not None or (
             refusal is not None and refusal.code is Code.BODY_TOO_LARGE
@@ -78,7 +78,7 @@ class CheckOutput:
         if self._as_json:
             where = {"line": record.number, "custom_id": record.id, "route": record.path}
             ignored = {"ignored": [name for name, _ in record.ignored]}
-            print(json.dumps(where | summary(verdict) | ignored))
+            print(json.dumps(where | verdict.summary() | ignored))
         elif refusal:
             print(printable(_describe(record, refusal, count)))
         tally = f"{self.lines} lines, {self.refused} refused"
@@ -118,7 +118,6 @@ def _describe(record: Record, refusal: Refusal, count: Count) -> str:
     named = "" if record.id is None else f" ({str(record.id)[:80]})"
     said = refusal.message
     if refusal.excess and refusal.excess.tokens > 0:
-        said = (
-            f"{'at least ' if count.at_least else ''}{refusal.over} over: {refusal.excess.detail}"
-        )
+        at_least = "at least " if count.is_lower_bound else ""
+        said = f"{at_least}{refusal.over} over: {refusal.excess.detail}"
     return f"line {record.number}{named}: {refusal.code}: {said}"

@@ -10,7 +10,7 @@ from rich.text import Text
 from admission.apis.replies import usage_in
 from admission.backends.kinds import known_api
 from admission.commands.agents import AGENTS
-from admission.commands.blindspots import blind_spots, why_no_tools
+from admission.commands.blindspots import blind_spots, scope_of, why_no_tools
 from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
@@ -18,8 +18,8 @@ from admission.core.errors import BadSetting, Refusal
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Diagnosis, Server
-from admission.core.verdict import summary
-from admission.gate.gate import Gate, Request, open_gate
+from admission.gate.gate import Gate, open_gate
+from admission.gate.request import Request
 from admission.runtime.logs import printable
 
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
@@ -67,7 +67,7 @@ async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Diagn
     """Only the model that is tested is loaded."""
     lengths, scope = dict(server.models), None
     with suppress(BadSetting):  # it may only embed
-        scope = await gate.scope_of(tested or "")
+        scope = await scope_of(gate, tested or "")
         lengths.pop(f"{tested}:latest", None)  # Ollama's full name for it
         lengths[tested or "the model"] = scope.limit
     findings = []
@@ -146,9 +146,9 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Diagno
         if not (api.sample and path.endswith(api.name)):
             continue
         payload = encode(model | api.sample)
-        verdict = await gate.judge(gate.route("POST", path), Request(payload))
+        verdict = await gate.verdict_on(gate.route("POST", path), Request(payload))
         if not (count := verdict.count):
-            failures[summary(verdict)["message"]].append(path)
+            failures[verdict.summary()["message"]].append(path)
             continue
         try:
             answer = await gate.site.client.call(

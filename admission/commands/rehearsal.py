@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from admission.apis.common import CHAT, MESSAGES, RESPONSES
+from admission.core.api import Api
 from admission.core.jsonbody import JsonObject
-from admission.core.server import Api
 
 
 class Extra(Enum):

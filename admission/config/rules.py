@@ -7,10 +7,11 @@ from admission.core.limits import UNLIMITED, Limits, Window
 # An answer needs a sixteenth of the context, or this many tokens if that is less.
 _ANSWERS_SHARE = 16
 _ENOUGH_FOR_AN_ANSWER = 2048
-CLIENTS_CAP = "this client's own cap"
 
 
 class Rules:
+    """The settings in force, in the form that the gate needs."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.hardware = read_hardware(settings)
@@ -32,6 +33,7 @@ class Rules:
     def limits(
         self, window: Window, clients_cap: Cap | None = None, slides: bool = False
     ) -> Limits:
+        """Give the limits on one request, of which the server allows `window`."""
         settings, hardware = self.settings, self.hardware
         cap, total_cap = self.caps(clients_cap)
         model_len = min(window.model_len, settings.max_model_len or UNLIMITED)
@@ -48,7 +50,7 @@ class Rules:
             pooling_len=hardware.pooling_len,
             default_max_tokens=settings.default_max_tokens or window.default_output,
             clamp=self.excess_max_tokens(slides) == "clamp",
-            cap_name=CLIENTS_CAP if clients_cap else "the cap, which --cap sets",
+            cap_is_clients_own=clients_cap is not None,
             window=window,
             slides=slides,
         )

@@ -1,4 +1,4 @@
-"""What a reply's bill says of the count that its request was admitted on."""
+"""What a reply's usage says of the count that its request was admitted on."""
 
 from dataclasses import dataclass
 
@@ -30,15 +30,16 @@ class Unchecked:
 Audit = Confirmed | Short | Over | Unchecked
 
 
-def audit(count: Count, bill: int | None) -> Audit:
+def audit(count: Count, usage: int | None) -> Audit:
+    """Compare the prompt tokens that a reply reports with the request's count."""
     if not count:
         return Unchecked("the request was not counted")
-    if bill is None:
+    if usage is None:
         return Unchecked("the reply reports no usage")
-    if bill < count.usage_range.start:
+    if usage < count.usage_range.start:
         return Short()
-    if bill >= count.usage_range.stop:
+    if usage >= count.usage_range.stop:
         return Over()
-    if count.exact and bill != count.total:
+    if count.exact and usage != count.total:
         return Unchecked("the reply reports the usage of only some of the prompts")
     return Confirmed()

@@ -9,6 +9,8 @@ from admission.core.limits import UNLIMITED
 
 
 class Basis(Enum):
+    """What a count rests on."""
+
     # The server's own count.
     SERVER = auto()
     # The count of a tokenizer in this process that has agreed with the server.
@@ -19,7 +21,7 @@ class Basis(Enum):
 
 
 class Slack(NamedTuple):
-    """How far below and above a count the bill of an uncut request may lie."""
+    """How far below and above a count the usage of an uncut request may lie."""
 
     below: int
     above: int
@@ -33,13 +35,13 @@ LOOSE = Slack(below=8, above=UNLIMITED, share=0.1)
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """It is empty, and so false, for a request that runs no counted prompt."""
+    """The tokens in a request. It is empty, and so false, if no counted prompt is run."""
 
     # The tokens in each prompt.
     prompts: tuple[int, ...]
-    # What the request should be billed. A decision's prompts share a head, which counts once.
+    # The usage that the server should report. A decision's prompts share a head, which counts once.
     total: int
-    # The bills that agree with it.
+    # Any usage in this range agrees with the count.
     usage_range: range
     basis: Basis
     # How many tokens the server may find beyond each prompt's count, which must fit too.
@@ -47,13 +49,16 @@ class Count:
 
     @classmethod
     def of(cls, prompts: Sequence[int], basis: Basis, total: int | None = None) -> Self:
-        total = sum(prompts) if total is None else total
+        """Make a count that only one usage agrees with. By default, that is the prompts' sum."""
+        if total is None:
+            total = sum(prompts)
         return cls(tuple(prompts), total, range(total, total + 1), basis)
 
     @classmethod
     def lower_bound(cls, tokens: int, index: int = 0) -> Self:
-        """The prompt at `index` has at least so many tokens, and no other was counted."""
-        return cls((*[0] * index, tokens), tokens, range(tokens, UNLIMITED), Basis.BOUND)
+        """Say that the prompt at `index` has at least so many tokens. No other was counted."""
+        earlier_prompts = (0,) * index
+        return cls((*earlier_prompts, tokens), tokens, range(tokens, UNLIMITED), Basis.BOUND)
 
     def __bool__(self) -> bool:
         return bool(self.prompts)
@@ -63,26 +68,31 @@ class Count:
         return max(self.prompts)
 
     @property
+    def index_of_longest(self) -> int:
+        return self.prompts.index(self.longest)
+
+    @property
     def exact(self) -> bool:
         return self.basis in (Basis.SERVER, Basis.LOCAL)
 
     @property
-    def at_least(self) -> bool:
+    def is_lower_bound(self) -> bool:
         return self.basis is Basis.BOUND
 
     def within(self, slack: Slack | None) -> Self:
-        """The same count as an estimate, if there is any slack."""
-        if slack is None or self.at_least:
+        """Give the same count as an estimate, if there is any slack."""
+        if slack is None or self.is_lower_bound:
             return self
-        least = self.usage_range.start - slack.below - int(self.total * slack.share)
-        bills = range(least, self.usage_range.stop + slack.above)
-        return replace(self, usage_range=bills, basis=Basis.ESTIMATE)
+        start = self.usage_range.start - slack.below - int(self.total * slack.share)
+        stop = self.usage_range.stop + slack.above
+        return replace(self, usage_range=range(start, stop), basis=Basis.ESTIMATE)
 
     def resized(self, prompts: Sequence[int]) -> Self:
-        """As sure a count, of the prompts that the server makes of those which were counted."""
-        more = sum(prompts) - self.total
-        bills = range(self.usage_range.start + more, self.usage_range.stop + more)
-        return replace(self, prompts=tuple(prompts), total=sum(prompts), usage_range=bills)
+        """Give as sure a count of other prompts, which the server makes of those counted."""
+        total = sum(prompts)
+        growth = total - self.total
+        usage_range = range(self.usage_range.start + growth, self.usage_range.stop + growth)
+        return replace(self, prompts=tuple(prompts), total=total, usage_range=usage_range)
 
 
 NO_COUNT = Count.of((), Basis.ESTIMATE)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 
 
 class Code(StrEnum):
+    """The value of X-Admission-Code. docs/refusals.md explains each."""
+
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     MAX_TOKENS_TOO_LARGE = "max_tokens_too_large"
     MIN_TOKENS_TOO_LARGE = "min_tokens_too_large"
@@ -102,15 +104,18 @@ class Refusal(Exception):
     @property
     def over(self) -> int | None:
         """How many tokens over a limit the request is, if that is known."""
-        return (self.excess.tokens or None) if self.excess else None
+        if self.excess and self.excess.tokens:
+            return self.excess.tokens
+        return None
 
-    def renaming(self, names: Mapping[str, str] | None) -> Self:
-        """Restate an error about a request of the proxy's own in the fields of the client's."""
-        if not (names and self.code in (Code.INVALID_REQUEST, Code.UNCOUNTABLE)):
+    def in_the_clients_terms(self, names: Mapping[str, str] | None) -> Self:
+        """Restate an error about a call of the proxy's own, with the client's names for fields."""
+        if not names or self.code not in (Code.INVALID_REQUEST, Code.UNCOUNTABLE):
             return self
         error = (self.server_body or {}).get("error") or {}
         param = str(self.param or error.get("param") or "")
-        self.param = names.get(re.split(r"[.\[]", param)[0], param) or None
+        top_field = re.split(r"[.\[]", param)[0]
+        self.param = names.get(top_field, param) or None
         # Only a name in quotes or in a path is a field. The same word may be plain English.
         field = rf"(?<=[`'\".=])({'|'.join(names)})\b"
         self.message = re.sub(field, lambda found: names[found[1]], self.message)
@@ -119,7 +124,7 @@ class Refusal(Exception):
         return self
 
     def detached(self) -> Self:
-        """Safe to keep: tracebacks would hold the request's body until a garbage collection."""
+        """Drop the traceback, which would hold the request's body until a garbage collection."""
         self.__context__ = None
         return self.with_traceback(None)
 
@@ -131,6 +136,7 @@ class Refusal(Exception):
 
 
 def invalid(message: str, param: str | None = None) -> Refusal:
+    """Make the refusal for a client's mistake in the field `param`."""
     return Refusal(Code.INVALID_REQUEST, message, param=param)
 
 
@@ -138,11 +144,8 @@ def uncountable(param: str, why: str) -> Refusal:
     return Refusal(Code.UNCOUNTABLE, f"`{param}` cannot be counted: {why}.", param=param)
 
 
-class Unguardable(Exception):
-    """An endpoint has learnt that it cannot be counted on this server. It holds the reason."""
-
-
 def not_guarded(path: str, why: str = "") -> Refusal:
+    """Make the refusal for a closed route. `why` is a sentence with a space after it."""
     return Refusal(
         Code.ROUTE_NOT_GUARDED,
         "The proxy does not count what is sent to this route, so the server could trim it "
@@ -154,10 +157,10 @@ def count_failed(why: str) -> Refusal:
     return Refusal(Code.COUNT_FAILED, f"could not count the prompt: {why}")
 
 
-def count_mismatch(counted: int, billed: int) -> Refusal:
+def count_mismatch(counted: int, usage: int) -> Refusal:
     return Refusal(
         Code.COUNT_MISMATCH,
-        f"the server reported {billed} tokens for a request counted at {counted}, "
+        f"the server reported {usage} tokens for a request counted at {counted}, "
         "so it may not have read all of it; its answer is withheld (--on-count-mismatch)",
     )
 

@@ -14,8 +14,6 @@ from typing import Any, TypeVar
 
 from cachetools import TLRUCache
 
-from admission.core.job import Caller
-
 Fact = TypeVar("Fact")
 
 # A change is noticed within 30 s. The rest of that time is for measuring again.
@@ -25,16 +23,6 @@ NEGATIVE_SECONDS = 10.0
 # For what cannot change while the server stays the same, such as a fact about a model's digest.
 LASTING = math.inf
 _UNKNOWN: Any = object()
-
-
-class Lesson(Exception):
-    """The server must first be asked how it treats such a request.
-
-    Reading a body makes no call. So the gate drops the body, awaits `learn`, and reads it again.
-    """
-
-    def __init__(self, learn: Callable[[Caller], Awaitable[object]]) -> None:
-        self.learn = learn
 
 
 class Facts:
@@ -77,13 +65,6 @@ class Facts:
         finally:
             self._asking.pop(key, None)
 
-    def know(self, key: Hashable, ask: Callable[[Caller], Awaitable[Fact]]) -> Fact:
-        """For code that cannot wait. It raises a Lesson if the fact is not known yet."""
-        fact: Fact = self.get(key, _UNKNOWN)
-        if fact is _UNKNOWN:
-            raise Lesson(lambda caller: self.learn(key, lambda: ask(caller)))
-        return fact
-
     def _expiry(self, key: Hashable, fact: object, now: float) -> float:
         """None and False are negative facts, such as that a route is missing."""
         period = self._seconds or LIFETIME_SECONDS
@@ -91,14 +72,3 @@ class Facts:
         if fact is None or fact is False:
             seconds_left = min(seconds_left, NEGATIVE_SECONDS)
         return now + seconds_left
-
-
-async def taught(attempt: Callable[[], Awaitable[Fact]], caller: Caller) -> Fact:
-    """Try again after each Lesson."""
-    while True:
-        try:
-            return await attempt()
-        except Lesson as lesson:
-            learn = lesson.learn
-        # Out here the exception is gone, and the parsed body with it.
-        await learn(caller)

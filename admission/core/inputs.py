@@ -1,6 +1,5 @@
-"""Whether a prompt fits."""
+"""Whether a request's prompts fit."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from admission.core.count import Count
@@ -14,6 +13,8 @@ _SURE_CHARS_PER_TOKEN = 12
 
 
 class Ceiling(NamedTuple):
+    """A limit on one prompt."""
+
     longest_prompt: int
     # The number that the operator knows this limit by.
     limit: int
@@ -21,63 +22,80 @@ class Ceiling(NamedTuple):
 
 
 def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
-    """The tightest limit on one prompt."""
+    """Give the tightest limit on one prompt. `margin` is kept free below the server's limits."""
+    tightest = min(_servers_ceilings(limits, generates))
+    longest_prompt = tightest.longest_prompt - margin
+    if limits.cap <= longest_prompt:
+        return Ceiling(limits.cap, limits.cap, limits.cap_name)
+    name = tightest.name
+    if margin:
+        name += f", less {margin} for an unconfirmed count"
+    return Ceiling(longest_prompt, tightest.limit, name)
+
+
+def _servers_ceilings(limits: Limits, generates: bool) -> list[Ceiling]:
     length = limits.model_len
-    hardware = []
+    ceilings = []
     if not generates:
-        hardware.append(Ceiling(length, length, "the model length"))
+        ceilings.append(Ceiling(length, length, "the model length"))
         if limits.pooling_len:
             size = limits.pooling_len
-            hardware.append(Ceiling(size, size, "the longest pooling shape"))
+            ceilings.append(Ceiling(size, size, "the longest pooling shape"))
     elif limits.block_size:
         size = (length - 1) // limits.block_size * limits.block_size
-        hardware.append(Ceiling(size, size, "the last whole block that leaves tokens for output"))
+        ceilings.append(Ceiling(size, size, "the last whole block that leaves tokens for output"))
     else:
-        hardware.append(Ceiling(length - 1, length, "the model length less one token of output"))
+        ceilings.append(Ceiling(length - 1, length, "the model length less one token of output"))
     if limits.shapes:
         size = max(shape.prompt_length for shape in limits.shapes)
-        hardware.append(Ceiling(size, size, "the longest warmup shape"))
-    if limits.window.input_len:
-        size, name = limits.window.input_len
-        hardware.append(Ceiling(size, size, name))
-    tightest = min(hardware)
-    if limits.cap <= tightest.longest_prompt - margin:
-        return Ceiling(limits.cap, limits.cap, limits.cap_name)
-    name = f"{tightest.name}, less {margin} for an unconfirmed count" if margin else tightest.name
-    return Ceiling(tightest.longest_prompt - margin, tightest.limit, name)
+        ceilings.append(Ceiling(size, size, "the longest warmup shape"))
+    if limits.window.input_limit:
+        size, name = limits.window.input_limit
+        ceilings.append(Ceiling(size, size, name))
+    return ceilings
 
 
 def check_length(
-    count: Count,
-    limits: Limits,
-    *,
-    generates: bool,
-    param: str | None,
-    name_of: Callable[[int], str | None] | None = None,
-    output: int = 0,
+    count: Count, limits: Limits, *, least_output: int, param: str | None, name: str | None = None
 ) -> None:
-    """`name_of` gives the client's name for the prompt at an index. `output` must fit beside it."""
-    allowed = ceiling(limits, generates=generates, margin=count.margin)
-    longest, fit = count.longest, allowed.longest_prompt
-    if longest > fit:
-        name = name_of and name_of(count.prompts.index(longest))
-        verb = "has at least" if count.at_least else "has" if count.exact else "is put at"
-        detail = f"{f'`{name}`' if name else 'it'} {verb} {longest} tokens where {fit} fit"
-        advice = advice_for(longest + (output or generates), limits)
-        raise overflow(allowed.limit, longest - fit, f"{detail} ({allowed.name})", param, advice)
+    """Raise if the longest prompt does not fit.
+
+    `least_output` is what the advice must leave room for, and is 0 if nothing is generated. `name`
+    is the client's name for that prompt, if the request has several.
+    """
+    allowed = ceiling(limits, generates=least_output > 0, margin=count.margin)
+    over = count.longest - allowed.longest_prompt
+    if over <= 0:
+        return
+    subject = f"`{name}`" if name else "it"
+    detail = (
+        f"{subject} {_verb_for(count)} {count.longest} tokens "
+        f"where {allowed.longest_prompt} fit ({allowed.name})"
+    )
+    advice = advice_for(count.longest + least_output, limits)
+    raise overflow(allowed.limit, over, detail, param, advice)
+
+
+def _verb_for(count: Count) -> str:
+    if count.is_lower_bound:
+        return "has at least"
+    return "has" if count.exact else "is put at"
 
 
 def advice_for(needed: int, limits: Limits) -> str:
-    """What would admit a prompt and its output, of so many tokens together."""
-    window, sentences = limits.window, []
-    if needed > limits.cap + 1 and "--cap" in limits.cap_name:
+    """Say what would admit a prompt and its output, of so many tokens together."""
+    window = limits.window
+    sentences = []
+    # The cap does not count the one token of output that every prompt needs.
+    if needed - 1 > limits.cap and not limits.cap_is_clients_own:
         sentences.append("To lift the cap, start the proxy with --cap auto.")
-    if window.advice and needed > (window.input_len or [window.model_len])[0]:
+    if window.advice and needed > window.longest_input:
         sentences.append(window.advice(needed))
     return " ".join(sentences)
 
 
 def check_total(count: Count, limits: Limits, param: str) -> None:
+    """Raise if a decision's prompts together pass the total cap."""
     if count.total > limits.total_cap:
         verb = "have" if count.exact else "are put at"
         detail = (
@@ -88,8 +106,16 @@ def check_total(count: Count, limits: Limits, param: str) -> None:
 
 
 def check_prompt_count(prompts: int, param: str, limit: int = MAX_PROMPTS) -> None:
+    """Raise if a request has too many prompts."""
     if prompts > limit:
         raise invalid(f"`{param}` makes {prompts} prompts; the limit is {limit}.", param)
+
+
+class Slicing(NamedTuple):
+    """A field that names a side to cut, and the characters in the request's longest prompt."""
+
+    param: str
+    characters: int
 
 
 class Truncation(NamedTuple):
@@ -97,35 +123,35 @@ class Truncation(NamedTuple):
 
     param: str
     keep: int
-    # The field that names a side to cut, if one does, and the characters in the longest prompt.
-    side: tuple[str, int] | None = None
+    slicing: Slicing | None = None
 
 
 def check_truncation(
-    asked: Truncation,
-    count: Count,
-    limits: Limits,
-    output: int,
-    name_of: Callable[[int], str | None],
+    asked: Truncation, count: Count, limits: Limits, output: int, name: str | None
 ) -> None:
-    length = limits.window.input_len[0] if limits.window.input_len else limits.model_len
-    fits = length - (output if limits.window.cuts_for_output else 0)
-    keep = asked.keep if asked.keep >= 0 else fits
+    """Raise if the server would cut something, were it given the request as it came."""
+    window = limits.window
+    length = window.input_limit.tokens if window.input_limit else limits.model_len
+    keep = asked.keep
+    if keep < 0:
+        keep = length - output if window.cuts_for_output else length
     if count.longest + count.margin > keep:
-        name = name_of(count.prompts.index(count.longest))
         raise would_keep(asked.param, max(keep, 0), count.longest, name)
-    if asked.side and asked.side[1] > (sure := length * _SURE_CHARS_PER_TOKEN):
-        param, chars = asked.side
+
+    surely_kept = length * _SURE_CHARS_PER_TOKEN
+    if asked.slicing and asked.slicing.characters > surely_kept:
+        param, characters = asked.slicing
         raise Refusal(
             Code.TRUNCATION_REFUSED,
             f"`{param}` lets the server slice a prompt by characters before it counts tokens. "
-            f"This one has {chars}, and only {sure} are sure to be kept. "
+            f"This one has {characters}, and only {surely_kept} are sure to be kept. "
             "Send the request without it.",
             param=param,
         )
 
 
 def would_keep(param: str, keep: int, tokens: int, name: str | None) -> Refusal:
+    """Make the refusal for a field that would cut a prompt."""
     whose = f"the {tokens} tokens of `{name}`" if name else f"the prompt's {tokens} tokens"
     return Refusal(
         Code.TRUNCATION_REFUSED,

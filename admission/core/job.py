@@ -34,37 +34,36 @@ class Job(Generic[Prompt_co]):
     # whose value is None is to be left out.
     switches_off: Mapping[str, object] = field(default_factory=dict)
     # Each prompt is followed by a token of output, though the request has no limit to set.
-    answers: bool = False
+    generates_one_token: bool = False
     # The field to blame if the prompts together pass the total cap, where that cap applies.
     total_param: str | None = None
     # The client's name for each field that it did not send itself, for the server's errors.
     renamed: Mapping[str, str] | None = None
 
-    def of(self, prompts: Sequence[Other]) -> "Job[Other]":
-        """The same job, with its prompts in another form."""
+    def with_prompts(self, prompts: Sequence[Other]) -> "Job[Other]":
+        """Give the same job, with its prompts in another form."""
         return replace(cast("Job[Other]", self), prompts=prompts)
 
 
-Read = Callable[[JsonObject], Job[Other]]
+# Says what a parsed body asks to run.
+Reader = Callable[[JsonObject], Job[Other]]
 
 
 class Allowance:
     """How much a request may expand to, where a part of it is repeated for each of its prompts."""
 
     def __init__(self, request_bytes: int = UNLIMITED) -> None:
-        self._most = self._left = FREE_EXPANSION_BYTES + MAX_EXPANSION * request_bytes
+        self._most = FREE_EXPANSION_BYTES + MAX_EXPANSION * request_bytes
+        self._spent = 0
 
     def spend(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
+        """Note so many more bytes, and raise if they are too many."""
+        self._spent += size
+        if self._spent > self._most:
             raise invalid(
                 f"The request repeats so much for each of its prompts that it expands to over "
                 f"{self._most} bytes, the limit for its size. Send fewer prompts at once."
             )
-
-    def spent_on(self, payload: bytes) -> bytes:
-        self.spend(len(payload))
-        return payload
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +71,8 @@ class Caller:
     """On whose behalf a count is made, and how far it need go. By default, the proxy's own."""
 
     model: str | None = None
+    # The path that the client called, for a refusal that names it.
+    path: str = ""
     # What the server is shown when it is asked for a count.
     headers: Mapping[str, str] = field(default_factory=dict)
     # The server's key is the client's to send, so a 401 is the client's to see.
@@ -81,12 +82,17 @@ class Caller:
     # The bytes of the request.
     size: int = 0
     allowance: Allowance = field(default_factory=Allowance)
+    cap: int = UNLIMITED
     # A prompt far beyond this many tokens gets a lower bound in place of its count.
     count_limit: int = UNLIMITED
     # The same for all the prompts of a request together.
     total_count_limit: int = UNLIMITED
     # A prompt that does not fit must be given its true size, though that costs more.
-    true_size: bool = False
+    needs_true_size: bool = False
     may_count_locally: bool = True
     # It is closed when the request has ended, reply and all.
     lifetime: ExitStack = field(default_factory=ExitStack)
+
+    def for_a_test(self) -> "Caller":
+        """Give the caller for a test of the proxy's own, which only borrows this client's key."""
+        return Caller(headers=self.headers, brings_key=self.brings_key, lifetime=self.lifetime)

@@ -27,6 +27,7 @@ _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 def parse_object(
     raw: bytes, make_object: Callable[[list[tuple[str, Any]]], JsonObject] | None = None
 ) -> JsonObject:
+    """Parse a client's body, or raise. `make_object` is given each object's keys and values."""
     try:
         check_structure(raw)
         # Faster parsers differ on byte-order marks, NaN and surrogates, and so on the prompt.
@@ -38,13 +39,8 @@ def parse_object(
     return body
 
 
-def parse_json(raw: bytes, content_type: str) -> JsonObject:
-    """For a server that reads a body as JSON whatever its type."""
-    return parse_object(raw)
-
-
 def object_or_empty(raw: bytes) -> JsonObject:
-    """For what a server sent."""
+    """Parse what a server sent. Anything but a JSON object gives an empty one."""
     try:
         parsed = json.loads(raw)
     except (ValueError, RecursionError):
@@ -56,15 +52,20 @@ def check_structure(raw: bytes) -> None:
     """Refuse JSON that is too deep or has too many parts, without building any of it."""
     if len(raw) <= MAX_NODES and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return
-    text, encoding = raw, json.detect_encoding(raw)
+    text = raw
+    encoding = json.detect_encoding(raw)
     if not encoding.startswith("utf-8"):
         text = raw.decode(encoding, "surrogatepass").encode("ascii", "replace")
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    _check_nodes(marks.count(b'"') // 2)
+    # Keep only the quotes that open and close strings, and the brackets, commas and colons.
+    without_escapes = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = without_escapes.translate(None, _NOT_STRUCTURE)
+    strings = marks.count(b'"') // 2
+    _check_nodes(strings)
     # Every other piece between quotes is outside a string. Most strings are empty by now.
-    outside = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    brackets = outside.translate(None, b",:")
-    _check_nodes(len(outside) - len(brackets) // 2)
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = outside_strings.translate(None, b",:")
+    # A comma, a colon or an opening bracket comes before each key and each value.
+    _check_nodes(len(outside_strings) - len(brackets) // 2)
     depth = max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0)
     if depth > MAX_DEPTH:
         raise invalid(f"The JSON is nested {depth} levels deep; the limit is {MAX_DEPTH}.")
@@ -76,7 +77,7 @@ def _check_nodes(nodes: int) -> None:
 
 
 def encode(value: Any) -> bytes:
-    """As UTF-8, in which a lone surrogate stays the escape that the client sent."""
+    """Encode as UTF-8, in which a lone surrogate stays the escape that the client sent."""
     return _COMPACT.encode(value).encode(errors="backslashreplace")
 
 
@@ -87,19 +88,23 @@ def parsing_charge(size: int) -> int:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Every string, number, boolean and null in a parsed value."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
             yield from leaves(item)
     else:
         yield value
 
 
 def footprint(value: Any) -> int:
-    """The bytes of memory that a parsed value takes."""
+    """Give the bytes of memory that a parsed value takes."""
     size = sys.getsizeof(value)
     if isinstance(value, dict):
-        return size + sum(map(footprint, value)) + sum(map(footprint, value.values()))
-    return size + sum(map(footprint, value)) if isinstance(value, list) else size
+        size += sum(map(footprint, value.keys())) + sum(map(footprint, value.values()))
+    elif isinstance(value, list):
+        size += sum(map(footprint, value))
+    return size
 
 
 def utf8(text: str) -> bytes:

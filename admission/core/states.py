@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from admission.core.server import Api, Server
+from admission.core.api import Api
+from admission.core.server import Server
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ Event = Server | Unwell | Lost | Slow
 
 
 def after(state: State, event: Event) -> State:
+    """Give the state that follows a probe. The first case that matches applies."""
     match state, event:
         case _, Server() as server:
             return Up(server)

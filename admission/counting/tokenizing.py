@@ -1,57 +1,83 @@
-"""Count a job's prompts with a Counter, against the length of its model."""
+"""Count a job's prompts with a Counter, against the context length of its model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from admission.apis.reading import in_the_form_of
 from admission.apis.skeleton import with_media_as_text
-from admission.core.count import Count
-from admission.core.errors import uncountable
-from admission.core.inputs import ceiling
-from admission.core.job import Caller, Job
-from admission.core.limits import Limits, Window
-from admission.core.server import Measurement, PendingCount
-from admission.counting.counter import Counter
+from admission.core.endpoint import Measurement, PendingCount
+from admission.core.job import Caller
+from admission.core.limits import InputLimit, Window
+from admission.counting.counter import Counter, Draft
 from admission.counting.messages import as_chat
 from admission.counting.prompts import TOKENIZE, Chat, Prompt, Text
+
+# Gives the window of a model, by its name.
+WindowOf = Callable[[str | None], Window]
 
 
 @dataclass(frozen=True)
 class Tokenizing:
+    """What an endpoint needs in order to count and to show prompts with a tokenizer."""
+
     counter: Counter
-    # Gives the window of a model, by its name.
-    window: Callable[[str | None], Window]
+    window_of: WindowOf
     # The models whose weights are not those that the local tokenizer was tested against.
-    untested: frozenset[str] = frozenset()
+    untested_models: frozenset[str] = frozenset()
+    # Whether the server renders a chat for /tokenize as it does to run it.
+    shows_prompts: bool = True
 
-    def count(self, job: Job[Prompt], caller: Caller) -> PendingCount:
-        return self.tally(job.prompts, caller)
+    def count(self, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
+        """Begin to count some prompts."""
+        caller = self._for_its_model(caller)
+        drafts = self.counter.draft(prompts, caller)
+        weight = sum(draft.weight for draft in drafts)
+        return PendingCount(weight, partial(self._finish, drafts, caller))
 
-    async def show(self, job: Job[Prompt], caller: Caller) -> str:
-        caller = (
-            replace(caller, may_count_locally=False) if caller.model in self.untested else caller
-        )
+    async def show(self, prompts: Sequence[Prompt], caller: Caller) -> str:
+        """Give the prompts as the model would see them."""
+        if not self.shows_prompts:
+            return repr(prompts)  # this still finds the texts that the count leaves out
+        caller = self._for_its_model(caller)
         renderings = []
-        for prompt in job.prompts:
+        for prompt in prompts:
             if isinstance(prompt, Text):
                 renderings.append(prompt.text)
             elif isinstance(prompt, Chat):
                 renderings.append(await self.counter.show(_as_plain_chat(prompt), caller))
         return " ".join(renderings)
 
-    def tally(self, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
-        if caller.model in self.untested:
-            caller = replace(caller, may_count_locally=False)
-        drafts = self.counter.draft(prompts, caller)
+    def _for_its_model(self, caller: Caller) -> Caller:
+        if caller.model in self.untested_models:
+            return replace(caller, may_count_locally=False)
+        return caller
 
-        async def finish() -> Measurement:
-            count = await self.counter.finish(drafts, caller)
-            check = partial(_check_bound, count) if count.at_least else None
-            return Measurement(count, self.window(caller.model), check)
+    async def _finish(self, drafts: list[Draft], caller: Caller) -> Measurement:
+        count = await self.counter.finish(drafts, caller)
+        why_stopped = None
+        if count.is_lower_bound:
+            why_stopped = (
+                f"/tokenize stops at {count.longest - 1} tokens; raise the server's "
+                "--max-tokenize-tokens, or start the proxy with --tokenizer"
+            )
+        return Measurement(count, self.window_of(caller.model), why_stopped=why_stopped)
 
-        return PendingCount(sum(draft.weight for draft in drafts), finish)
+
+def windows(
+    model_lens: Mapping[str, int | None],
+    unlisted_len: int,
+    *,
+    input_limit: InputLimit | None = None,
+    cuts_for_output: bool = False,
+) -> WindowOf:
+    """Make the windows of a server whose models differ only in their context length."""
+
+    def window_of(model: str | None) -> Window:
+        model_len = model_lens.get(model or "") or unlisted_len
+        return Window(model_len, input_limit, cuts_for_output=cuts_for_output)
+
+    return window_of
 
 
 def _as_plain_chat(chat: Chat) -> Chat:
@@ -61,24 +87,3 @@ def _as_plain_chat(chat: Chat) -> Chat:
         with in_the_form_of("Messages", "messages"):
             request = as_chat(request)
     return Chat(request | {"messages": with_media_as_text(request["messages"])})
-
-
-def windows(
-    models: Mapping[str, int | None], unlisted: int, **rest: Any
-) -> Callable[[str | None], Window]:
-    """For a server whose windows differ only in the model's length."""
-    return lambda model: Window(models.get(model or "") or unlisted, **rest)
-
-
-async def _check_bound(count: Count, limits: Limits) -> None:
-    if count.longest <= ceiling(limits, generates=False).longest_prompt:
-        raise uncountable(
-            "prompt",
-            f"/tokenize stops at {count.longest - 1} tokens; raise the server's "
-            "--max-tokenize-tokens, or start the proxy with --tokenizer",
-        )
-
-
-async def as_counted(job: Job[object], caller: Caller) -> str:
-    """For a server that shows no prompt. It finds only the texts that the count leaves out."""
-    return repr(job.prompts)

@@ -1,67 +1,46 @@
-"""Parse, count, judge: a request goes in and a verdict comes out. Every command shares it."""
+"""The gate: a request goes in, and a verdict comes out. The proxy and every command share it.
 
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+It works in two steps, so that its caller has the fingerprints even if the client leaves during the
+slow one:
+
+    parse   reads the body once, and keeps only what the next step needs (parsing.py)
+    judge   finishes the count, compares it with the limits (fitting.py), looks for text that the
+            model would never see (unread.py), and rewrites the body if it must
+
+The gate knows no kind of server, and no HTTP. All that is particular to a server is in the Endpoint
+that the route names. A fault is never raised to the gate's caller: it is the verdict's `refusal`.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from admission.apis import fingerprint
-from admission.apis.common import CHAT
-from admission.apis.skeleton import Skeleton, skeletons
 from admission.backends.probe import Site
 from admission.backends.routes import Route, Router
 from admission.backends.watch import Watch
 from admission.config.rules import Rules
-from admission.config.settings import Cap, Settings
-from admission.core.count import NO_COUNT, Count
-from admission.core.errors import (
-    BadSetting,
-    Refusal,
-    Unguardable,
-    invalid,
-    not_guarded,
-    uncountable,
-)
-from admission.core.facts import taught
-from admission.core.inputs import advice_for, check_length, check_total, check_truncation
-from admission.core.job import Allowance, Caller, Job
-from admission.core.jsonbody import JsonObject, encode, parse_json, parsing_charge
-from admission.core.limits import UNLIMITED, Limits
-from admission.core.output import OutputLimit, decide_output, least_output, write_limit
-from admission.core.server import Cuts, Endpoint, Measurement, PendingCount
-from admission.core.unread import Place, Unread, check_unread, places
-from admission.core.verdict import Admit, Refuse, Scope, Verdict, summary
+from admission.config.settings import Settings
+from admission.core.endpoint import Cuts, Measurement
+from admission.core.errors import Refusal
+from admission.core.inputs import advice_for
+from admission.core.jsonbody import encode
+from admission.core.limits import Limits
+from admission.core.output import OutputAsk, OutputLimit, write_limit
+from admission.core.unread import check_unread, places
+from admission.core.verdict import Scope, Verdict
 from admission.counting.local import LocalTokenizer
+from admission.gate.fitting import check_fit
+from admission.gate.parsing import Parsed, Prompts, parse_request
+from admission.gate.request import Request
+from admission.gate.roles import DEVELOPER_AS_SYSTEM, with_developer_as_system
 from admission.gate.unread import find_unread
-from admission.runtime import workers
 from admission.runtime.client import Client
-
-Prompt = TypeVar("Prompt")
-
-# A cap set far above the model length must not make the proxy tokenize that far.
-_ALWAYS_COUNTED = 32_000
-# How far counting goes for an API whose clients need the true size of a prompt that is refused.
-_TRUE_SIZE_REACH = 250_000
-_LONGEST_MODEL_NAME = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """A body, and what the gate must know of who sent it."""
-
-    body: bytes
-    content_type: str = "application/json"
-    caller: Caller = field(default_factory=Caller)
-    # This client's own cap, if it has one.
-    cap: Cap | None = None
-    # Is told of the memory that judging takes up, and with a negative size, gives back.
-    hold: Callable[[int], None] = lambda size: None
-    # If it is a list, the gate adds a fingerprint of each prompt, whatever the verdict.
-    fingerprints: list[str] | None = None
 
 
 class Gate:
+    """Judges requests for one server, by the settings in force."""
+
     def __init__(self, site: Site) -> None:
         self.site = site
         self.configure(site.settings)
@@ -75,130 +54,86 @@ class Gate:
         self.site.client.configure(settings.upstream_timeout, settings.upstream_api_key)
 
     def route(self, method: str, raw_path: str, *, has_body: bool = True) -> Route:
+        """Find the row of the server's table that a request is for."""
         return self._router.resolve(self.watch.state, method, raw_path, has_body)
 
-    async def judge(self, route: Route, request: Request) -> Verdict:
-        try:
-            if route.endpoint and not route.barrier:
-                return await self._judge(route, route.endpoint, request)
-            if request.fingerprints is not None:
-                await _work_on(request, partial(_only_fingerprint, route, request))
-        except Refusal as refusal:
-            return Refuse(refusal.detached())
-        return Refuse(route.barrier) if route.barrier else Admit(request.body)
+    async def verdict_on(self, route: Route, request: Request) -> Verdict:
+        """Take both steps, for a caller that has nothing to do between them."""
+        return await self.judge(await self.parse(route, request))
 
-    async def scope_of(self, model: str) -> Scope:
-        """A model's limit. Ollama tells it only once a request has loaded the model."""
-        with (caller := Caller()).lifetime:
-            request = Request(encode({"model": model, **(CHAT.sample or {})}), caller=caller)
-            verdict = await self.judge(self.route("POST", CHAT.name), request)
-        if not verdict.scope:
-            raise BadSetting(
-                f"cannot find the context length of {model}: {summary(verdict)['message']}"
-            )
-        return verdict.scope
+    async def parse(self, route: Route, request: Request) -> Parsed:
+        """Read a request's body."""
+        return await parse_request(route, request, self.rules)
 
-    async def _judge(self, route: Route, endpoint: Endpoint[Prompt], request: Request) -> Verdict:
-        job, tally, made = await self._read(route, endpoint, request)
-        if tally is None:
-            return Admit(request.body)
-        count, unread, scope = NO_COUNT, list[Unread](), None
+    async def judge(self, parsed: Parsed) -> Verdict:
+        """Count a parsed request, and admit or refuse it."""
+        with_new_roles = await with_developer_as_system(parsed, self.rules)
+        parsed = with_new_roles or parsed
+        request, prompts = parsed.request, parsed.prompts
+        if prompts is None:
+            return Verdict(parsed.refusal)
+        job = prompts.job
+
+        # A refusal carries all that had been found by then.
+        found = Verdict()
         try:
-            with _holding(request, tally.weight + _weight(made)):
-                if rewritten := await self._with_developer_as_system(
-                    route, endpoint, request, made
-                ):
-                    return rewritten
-                measure = await tally.finish()
-                count = measure.count.within(job.slack)
-                slides = Cuts.BY_SLIDING in endpoint.cuts
-                limits = self.rules.limits(measure.window, request.cap, slides)
-                scope = Scope(
-                    job.model, min(limits.model_len, limits.cap), partial(advice_for, limits=limits)
-                )
-                if measure.check:
-                    await measure.check(limits)
-                output, body = _apply_rules(job, count, limits, measure), request.body
-                unread = await _unread(endpoint, request, made, measure.template)
-            check_unread(unread, self.rules.allowed_unread)
+            with request.holding(prompts.weight):
+                measurement, limits = await self._measure(prompts, request)
+                found = Verdict(count=measurement.count, scope=_scope(job.model, limits))
+                output = check_fit(job, measurement, limits)
+                unread = await find_unread(prompts, request.caller, measurement.template)
+            if unread:
+                found = replace(found, unread=places(unread))
+                check_unread(unread, self.rules.allowed_unread)
+
+            changed_body = request.body if with_new_roles else None
             if output or job.switches_off:
-                rewrite = partial(_rewritten, endpoint, request, job, output)
-                body = await _work_on(request, rewrite)
+                ask = measurement.output or job.output
+                rewrite = partial(_rewritten_body, prompts, request, ask, output)
+                changed_body = await request.work_on_body(rewrite)
         except Refusal as refusal:
-            return Refuse(refusal.renaming(job.renamed).detached(), count, places(unread), scope)
-        return Admit(
-            body,
-            count,
-            endpoint.identity,
-            output,
-            endpoint.may_cut(job),
-            places(unread),
-            scope,
-            rewrote=tuple(job.switches_off),
-            answer=measure.answer,
-        )
+            return replace(found, refusal=refusal.in_the_clients_terms(job.renamed).detached())
 
-    async def _with_developer_as_system(
-        self, route: Route, endpoint: Endpoint[Prompt], request: Request, made: list[Skeleton]
-    ) -> Verdict | None:
-        """None unless that change is asked for and helps. It is settled before the dear count."""
-        settings = self.rules.settings
-        is_asked_for = settings.developer_as_system and not settings.shadow
-        if not (is_asked_for and any(Place.DEVELOPER in one.places for one in made)):
-            return None
-        try:
-            if Place.DEVELOPER not in places(await _unread(endpoint, request, made, None)):
-                return None
-        except Refusal:
-            return None
-        body = await _work_on(request, partial(_as_system, endpoint, request))
-        if body is None:
-            return None
-        with _holding(request, len(body)):
-            verdict = await self._judge(route, endpoint, replace(request, body=body))
-        if Place.SYSTEM in verdict.unread:
-            return None
-        return (
-            replace(verdict, rewrote=("developer-as-system", *verdict.rewrote))
-            if isinstance(verdict, Admit)
-            else verdict
-        )
-
-    async def _read(
-        self, route: Route, endpoint: Endpoint[Prompt], request: Request
-    ) -> tuple[Job[Prompt], PendingCount | None, list[Skeleton]]:
-        def read() -> tuple[Job[Prompt], PendingCount | None, list[Skeleton]]:
-            """The parsed body does not outlive this, since it can take many times its bytes."""
-            made = _outline(endpoint, request, body := _parse(route, request))
-            job = endpoint.read(body)
-            if not job.prompts:
-                return job, None, []
-            if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:
-                raise invalid("`model` must be the name of a model.", "model")
-            tally = endpoint.count(job, self._caller(route, request, job.model))
-            return replace(job, prompts=()), tally, made
-
-        try:
-            return await taught(partial(_work_on, request, read), request.caller)
-        except Unguardable as why:
-            raise not_guarded(route.path, str(why)) from None
-
-    def _caller(self, route: Route, request: Request, model: str | None) -> Caller:
-        caller, (cap, total_cap) = request.caller, self.rules.caps(request.cap)
-        reach = min(cap, max(route.server.longest_model_len, _ALWAYS_COUNTED))
-        if caller.true_size:
-            reach = total_cap = UNLIMITED
-        elif route.api.needs_true_size:
-            reach = max(reach, _TRUE_SIZE_REACH)
+        rewrote = tuple(job.switches_off)
+        if with_new_roles:
+            rewrote = (DEVELOPER_AS_SYSTEM, *rewrote)
         return replace(
-            caller,
-            model=model,
-            is_client=True,
-            size=len(request.body),
-            allowance=Allowance(len(request.body)),
-            count_limit=reach,
-            total_count_limit=total_cap,
+            found,
+            identity=prompts.endpoint.identity,
+            may_cut=prompts.endpoint.may_cut(job),
+            changed_body=changed_body,
+            output=output,
+            rewrote=rewrote,
+            answer=measurement.answer,
         )
+
+    async def recount(self, route: Route, request: Request) -> Verdict:
+        """Have the server count a request that was counted in this process, and has been sent.
+
+        Only the size is in doubt by then, so nothing else is judged, and nothing is rewritten.
+        """
+        caller = replace(request.caller, may_count_locally=False)
+        request = replace(request, caller=caller, needs_fingerprints=False)
+        parsed = await parse_request(route, request, self.rules)
+        if parsed.prompts is None:
+            return Verdict(parsed.refusal)
+        found = Verdict()
+        try:
+            with request.holding(parsed.prompts.weight):
+                measurement, limits = await self._measure(parsed.prompts, request)
+            found = Verdict(count=measurement.count)
+            check_fit(parsed.prompts.job, measurement, limits)
+        except Refusal as refusal:
+            return replace(found, refusal=refusal.detached())
+        return found
+
+    async def _measure(self, prompts: Prompts, request: Request) -> tuple[Measurement, Limits]:
+        """Finish a count, and give it with the limits that apply to this request."""
+        measurement = await prompts.pending_count.finish()
+        if prompts.job.slack:
+            measurement = replace(measurement, count=measurement.count.within(prompts.job.slack))
+        slides = Cuts.BY_SLIDING in prompts.endpoint.cuts
+        return measurement, self.rules.limits(measurement.window, request.cap, slides)
 
 
 @asynccontextmanager
@@ -207,107 +142,26 @@ async def open_gate(settings: Settings, *, may_run: bool = True) -> AsyncIterato
 
     `may_run` allows a tiny request to be run on the model, to test a count.
     """
-    named = None if settings.tokenizer == "auto" else settings.tokenizer
-    tokenizer = LocalTokenizer(named) if named else None
+    tokenizer = None
+    if settings.tokenizer and settings.tokenizer != "auto":
+        tokenizer = LocalTokenizer(settings.tokenizer)
     client = Client()
     async with client.session:
         yield Gate(Site(settings, client, tokenizer, may_run))
 
 
-@contextmanager
-def _holding(request: Request, size: int) -> Iterator[None]:
-    request.hold(size)
-    try:
-        yield
-    finally:
-        request.hold(-size)
+def _scope(model: str | None, limits: Limits) -> Scope:
+    return Scope(model, min(limits.model_len, limits.cap), partial(advice_for, limits=limits))
 
 
-async def _work_on(request: Request, work: Callable[[], workers.Result]) -> workers.Result:
-    """Run work that parses the body, if there is the memory for it."""
-    with _holding(request, parsing_charge(len(request.body))):
-        return await workers.run(len(request.body), work)
-
-
-def _outline(endpoint: Endpoint[Prompt], request: Request, body: JsonObject) -> list[Skeleton]:
-    allowance = Allowance(len(request.body))
-    return list(skeletons(body, endpoint.api.content, allowance)) if endpoint.show else []
-
-
-def _weight(made: list[Skeleton]) -> int:
-    return sum(skeleton.weight for skeleton in made)
-
-
-async def _unread(
-    endpoint: Endpoint[Prompt], request: Request, made: list[Skeleton], template: Hashable
-) -> list[Unread]:
-    return await find_unread(endpoint, made, replace(request.caller, is_client=True), template)
-
-
-def _parse(route: Route, request: Request) -> JsonObject:
-    found, parse = request.fingerprints, route.endpoint.parse if route.endpoint else parse_json
-    try:
-        body = parse(request.body, request.content_type)
-        if found == []:
-            found += fingerprint.fingerprints(body, route.api.content)
-        return body
-    finally:
-        if found == []:
-            found.append(fingerprint.of_bytes(request.body))
-
-
-def _only_fingerprint(route: Route, request: Request) -> None:
-    with suppress(Refusal):
-        _parse(route, request)
-
-
-def _apply_rules(
-    job: Job[object], count: Count, limits: Limits, measure: Measurement
-) -> OutputLimit | None:
-    def name_of(index: int) -> str | None:
-        """The client's name for one of several prompts."""
-        several = (index > 0 or len(count.prompts) > 1) and not job.total_param
-        return (
-            measure.label(index) if measure.label else f"{job.param}[{index}]" if several else None
-        )
-
-    ask = job.output
-    generates = job.answers or ask is not None
-    needed = least_output(ask, limits) if ask else 0
-    check_length(
-        count, limits, generates=generates, param=job.param, name_of=name_of, output=needed
-    )
-    if count.at_least:
-        raise uncountable(job.param, f"the server stopped counting at {count.longest - 1} tokens")
-    if job.total_param:
-        check_total(count, limits, job.total_param)
-    output = decide_output(ask, count, limits) if ask else None
-    if job.truncation:
-        asked = (ask.tokens or ask.unset_means or 0) if ask else 0
-        check_truncation(job.truncation, count, limits, output.tokens if output else asked, name_of)
-    return output
-
-
-def _as_system(endpoint: Endpoint[Prompt], request: Request) -> bytes | None:
-    """None if the body has no such message to change."""
-    body = endpoint.parse(request.body, request.content_type)
-    lists = [turns for key in ("messages", "input") if isinstance(turns := body.get(key), list)]
-    found = [
-        t for turns in lists for t in turns if isinstance(t, dict) and t.get("role") == "developer"
-    ]
-    for turn in found:
-        turn["role"] = "system"
-    return encode(body) if found else None
-
-
-def _rewritten(
-    endpoint: Endpoint[Prompt], request: Request, job: Job[Prompt], output: OutputLimit | None
+def _rewritten_body(
+    prompts: Prompts, request: Request, ask: OutputAsk | None, output: OutputLimit | None
 ) -> bytes:
-    """The body with its output limit written in, and with no permission to cut."""
-    body = endpoint.parse(request.body, request.content_type)
-    if output and job.output:
-        write_limit(body, job.output, output.tokens)
-    for name, value in job.switches_off.items():
+    """Give the body with its output limit written in, and with no permission to cut."""
+    body = prompts.endpoint.parse(request.body, request.content_type)
+    if ask and output:
+        write_limit(body, ask, output.tokens)
+    for name, value in prompts.job.switches_off.items():
         if value is None:
             del body[name]
         else:

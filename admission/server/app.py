@@ -11,7 +11,6 @@ from admission.backends.routes import Route
 from admission.config.certificate import Tls, load_certificate
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting, Code, Refusal, invalid, not_ready
-from admission.core.verdict import Refuse, summary
 from admission.gate.gate import Gate
 from admission.proof.datasets.finder import RecordSearch
 from admission.runtime.logs import log_crash, set_level
@@ -83,8 +82,9 @@ class App:
         if path in _PROBES and request.method in _READS:
             return self._probe(request, path)
         route = self._route(request, path)
-        exchange, bookkeeper = Exchange.begin(request, route.api), self.pipeline.bookkeeper
-        exchange.for_ledger = bookkeeper is not None and _may_run_a_prompt(request, route)
+        exchange = Exchange.begin(request, route.api, is_shadowed=self.settings.shadow)
+        bookkeeper = self.pipeline.bookkeeper
+        exchange.is_for_ledger = bookkeeper is not None and _may_run_a_prompt(request, route)
         try:
             response = await self._answer(exchange, route, path)
             exchange.status = response.status
@@ -95,7 +95,7 @@ class App:
                 exchange.client_left = True
             raise
         finally:
-            if bookkeeper and exchange.for_ledger:
+            if bookkeeper and exchange.is_for_ledger:
                 bookkeeper.at_the_end(exchange)
             record(exchange, self._metrics)
         if self.draining:
@@ -171,11 +171,10 @@ class App:
             raise Refusal(Code.NOT_FOUND, f"Use GET {_LIMITS.name} or POST {_CHECK}/<route>.")
         if route.api is OTHER:
             raise Refusal(Code.NOT_FOUND, f"{path[:200]!r} is not a route that runs a prompt.")
-        request = self.pipeline.request_of(exchange, route, body, reservation)
-        verdict = await self.pipeline.judge(exchange, route, request)
-        if isinstance(verdict, Refuse) and not verdict.refusal.blames_client:
+        verdict = await self.pipeline.check(exchange, route, body, reservation)
+        if verdict.refusal and not verdict.refusal.blames_client:
             raise verdict.refusal
-        return exchange.reply(summary(verdict))
+        return exchange.reply(verdict.summary())
 
     def _probe(self, request: web.BaseRequest, path: str) -> web.Response:
         if path == "/metrics":

@@ -1,4 +1,8 @@
-"""Act on each reply's audit: log an odd bill, doubt the count, and withhold what may be cut."""
+"""Act on the comparison of each reply's usage with its count.
+
+Usage that differs is a *mismatch*. It is logged and counted, it puts a local tokenizer in doubt,
+and where the server may have cut the prompt it has the answer withheld.
+"""
 
 import asyncio
 from dataclasses import replace
@@ -6,39 +10,49 @@ from dataclasses import replace
 from admission.backends.routes import Route
 from admission.core.audit import Over, Short
 from admission.core.count import Basis
+from admission.core.endpoint import Cuts
 from admission.core.errors import Refusal, count_mismatch
-from admission.core.server import Cuts
-from admission.core.verdict import Admit, Refuse, Verdict
-from admission.gate.gate import Gate, Request
+from admission.core.verdict import Verdict
+from admission.gate.gate import Gate
+from admission.gate.request import Request, charge_nothing
 from admission.runtime.logs import log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 
 
 class Auditor:
+    """Audits the replies of one server."""
+
     def __init__(self, gate: Gate, metrics: Metrics) -> None:
         self._gate = gate
         self._metrics = metrics
-        self._recounting: asyncio.Task[object] | None = None
+        # One second opinion at a time is enough to find a tokenizer out.
+        self._asking: asyncio.Task[object] | None = None
 
     def after_passing(self, exchange: Exchange, route: Route, request: Request) -> None:
-        """For a reply that has gone to the client. A second count must not keep it waiting."""
-        if self._is_odd(exchange) and (self._recounting is None or self._recounting.done()):
-            unheld = replace(request, hold=lambda size: None)
-            self._recounting = asyncio.create_task(self._recount(exchange, route, unheld))
+        """Audit a reply that has gone to the client, and so must not keep it waiting."""
+        if not _is_mismatch(exchange):
+            return
+        self._report_mismatch(exchange)
+        if self._asking is None or self._asking.done():
+            # The request's share of the memory budget is given back before this task ends.
+            request = replace(request, charge=charge_nothing)
+            self._asking = asyncio.create_task(self._doubt_the_count(exchange, route, request))
 
     async def before_passing(
         self, exchange: Exchange, route: Route, request: Request, payload: bytes
     ) -> None:
-        """Raises if a reply that was held back must be withheld."""
-        if self._is_odd(exchange):
+        """Audit a reply that was held back. It raises if the reply must be withheld."""
+        if _is_mismatch(exchange):
+            self._report_mismatch(exchange)
             # The fault may be the local tokenizer's, and the answer sound.
-            again = await self._recount(exchange, route, request)
-            if isinstance(again, Refuse):
-                raise again.refusal
-            exchange.verdict = again
-        if route.endpoint and route.endpoint.vet:
-            route.endpoint.vet(exchange.count, payload)
+            recount = await self._doubt_the_count(exchange, route, request)
+            if recount and recount.refusal:
+                raise recount.refusal
+            if recount and exchange.verdict:
+                exchange.verdict = replace(exchange.verdict, count=recount.count)
+        if route.endpoint:
+            route.endpoint.check_reply(exchange.count, payload)
         if refusal := self.reason_to_withhold(exchange, route):
             raise refusal
 
@@ -46,36 +60,40 @@ class Auditor:
         """Give the error for a reply whose usage suggests a cut."""
         if self._gate.rules.settings.on_count_mismatch != "withhold":
             return None
+        audit = exchange.audit
         # A prompt that is longer than was counted may have been longer still before a cut.
         cuts_unasked = route.endpoint and Cuts.UNASKED in route.endpoint.cuts
-        audit = exchange.audit
         if isinstance(audit, Short) or (isinstance(audit, Over) and cuts_unasked):
             return count_mismatch(exchange.count.total, exchange.usage or 0)
         return None
 
-    def _is_odd(self, exchange: Exchange) -> bool:
-        if not (isinstance(exchange.verdict, Admit) and isinstance(exchange.audit, Short | Over)):
-            return False
+    def _report_mismatch(self, exchange: Exchange) -> None:
         self._metrics.mismatches.labels(exchange.api.name).inc()
-        counted, billed = exchange.count.total, exchange.usage
-        log("warning", "count_mismatch", id=exchange.id, counted=counted, billed=billed)
-        return True
+        counted = exchange.count.total
+        log("warning", "count_mismatch", id=exchange.id, counted=counted, billed=exchange.usage)
 
-    async def _recount(self, exchange: Exchange, route: Route, request: Request) -> Verdict:
-        """Where the server can count, only its own count can disprove a local tokenizer."""
-        verdict, count, counter = exchange.verdict, exchange.count, route.server.counter
-        assert verdict
-        if counter and count.margin and isinstance(exchange.audit, Over):
+    async def _doubt_the_count(
+        self, exchange: Exchange, route: Route, request: Request
+    ) -> Verdict | None:
+        """Give up a local tokenizer that was wrong. It gives the server's recount, if any."""
+        count, counter = exchange.count, route.server.counter
+        if counter is None:
+            return None
+        if count.basis is Basis.LOCAL:
+            # The usage may differ for some other reason, so only the server's count can decide.
+            recount = await self._gate.recount(route, request)
+            if recount.count and recount.count.total != count.total:
+                why = f"it counted {count.total} tokens where /tokenize gave {recount.count.total}"
+                counter.give_up_local(why)
+            return recount
+        # A count with a margin is for a server that cannot count, so there the usage decides.
+        if count.margin and isinstance(exchange.audit, Over):
             why = f"it counted {count.total} tokens where the server reported {exchange.usage}"
             counter.give_up_local(why)
             self._gate.watch.doubt()
-        elif counter and count.basis is Basis.LOCAL:
-            remotely = replace(request.caller, may_count_locally=False)
-            verdict = await self._gate.judge(
-                route, replace(request, caller=remotely, fingerprints=None)
-            )
-            if verdict.count and (theirs := verdict.count.total) != count.total:
-                counter.give_up_local(
-                    f"it counted {count.total} tokens where /tokenize gave {theirs}"
-                )
-        return verdict
+        return None
+
+
+def _is_mismatch(exchange: Exchange) -> bool:
+    """A request that was forwarded under --shadow in spite of a refusal is expected to differ."""
+    return exchange.objection is None and isinstance(exchange.audit, Short | Over)

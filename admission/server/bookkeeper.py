@@ -37,14 +37,14 @@ class Bookkeeper:
 
     async def before_forwarding(self, exchange: Exchange) -> None:
         line = self._request_line(exchange, exchange.passage)
-        exchange.entry = line["n"]
+        exchange.ledger_number = line["n"]
         if fault := await self.scribe.written(self.head(), line):
             raise not_ready(fault)
 
     def at_the_end(self, exchange: Exchange) -> None:
         line: Line
-        if exchange.entry:
-            line = self._result_line(exchange, exchange.entry)
+        if exchange.ledger_number:
+            line = self._result_line(exchange, exchange.ledger_number)
         else:
             line = self._request_line(exchange, exchange.outcome()[0])
         self.scribe.write(self.head(), line)

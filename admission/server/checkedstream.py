@@ -1,6 +1,7 @@
 """Read a stream from a server that may cut, so that it never ends as if all were well."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import NamedTuple
 
 import aiohttp
 
@@ -8,9 +9,16 @@ from admission.apis.compression import CORRUPT, ENCODINGS, Decoder
 from admission.apis.streams import ClosingEvents
 from admission.server.headers import encoding_of
 
-# Is given a stream's closing events. It gives what is to be sent in their place, and whether the
-# stream may go on after that.
-Conclude = Callable[[list[bytes]], tuple[bytes, bool]]
+
+class Ending(NamedTuple):
+    """What is sent in place of a stream's closing events."""
+
+    payload: bytes
+    # Nothing more of the stream may follow it.
+    is_final: bool
+
+
+Conclude = Callable[[list[bytes]], Ending]
 
 
 async def checked_pieces(
@@ -22,14 +30,13 @@ async def checked_pieces(
         watch(piece)
         yield closing.feed(piece)
         if closing.are_complete:
-            ending, may_go_on = conclude(closing.take())
-            yield ending
-            if not may_go_on:
+            ending = conclude(closing.take())
+            yield ending.payload
+            if ending.is_final:
                 return
     yield closing.finish()
     if closing.are_complete:
-        ending, _ = conclude(closing.take())
-        yield ending
+        yield conclude(closing.take()).payload
 
 
 async def _decompressed(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from admission.apis.replies import Answered
+from admission.core.api import Api
 from admission.core.audit import Audit, audit
 from admission.core.count import NO_COUNT, Count
 from admission.core.errors import Refusal
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
-from admission.core.server import Api
 from admission.core.unread import Place
-from admission.core.verdict import Refuse, Verdict
+from admission.core.verdict import Verdict
 from admission.proof.ledger.format import RecordMatch
 from admission.server.auth import Sender
 
@@ -26,36 +26,44 @@ _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 @dataclass(slots=True)
 class Exchange:
+    """What has happened to one request so far. The log, the metrics and the ledger read it."""
+
     request: web.BaseRequest
     api: Api
     id: str
+    # --shadow was on when it came, so no objection stops it.
+    is_shadowed: bool
     started: float = field(default_factory=time.perf_counter)
     sender: Sender = field(default_factory=Sender)
-    # What the gate found, once it has judged. Under --shadow it is not acted on.
+
+    # What the gate found, once it has judged.
     verdict: Verdict | None = None
-    # The error that the client was sent, or that cut its reply.
-    refusal: Refusal | None = None
-    status: int | None = None
-    # The output limit that was written into the body that went on.
+    count_seconds: float | None = None
+    # The output limit that was written into the body that went on, and the other changes to it.
     written: OutputLimit | None = None
-    # The other changes to that body.
     rewrote: tuple[str, ...] = ()
+    sent_at: float | None = None
+
+    status: int | None = None
     answer: Answered | None = None
     usage: int | None = None
-    count_seconds: float | None = None
-    sent_at: float | None = None
+    # The error that the client was sent, or that cut its reply.
+    refusal: Refusal | None = None
     client_left: bool = False
-    # Whether it belongs in the ledger, its prompts' fingerprints, and its number if it went on.
-    for_ledger: bool = False
-    fingerprints: list[str] = field(default_factory=list)
+
+    is_for_ledger: bool = False
+    fingerprints: tuple[str, ...] = ()
     records: list[RecordMatch] | None = None
-    entry: int | None = None
+    # Its number in the ledger, once it has been entered there to be forwarded.
+    ledger_number: int | None = None
 
     @classmethod
-    def begin(cls, request: web.BaseRequest, api: Api) -> "Exchange":
-        given = request.headers.get("X-Request-Id")
-        plain = given and _PLAIN_ID.fullmatch(given)
-        return cls(request, api, given if given and plain else f"{random.getrandbits(64):016x}")
+    def begin(cls, request: web.BaseRequest, api: Api, *, is_shadowed: bool) -> "Exchange":
+        """Start the record, under the client's own id if that is fit for a log and a header."""
+        request_id = request.headers.get("X-Request-Id", "")
+        if not _PLAIN_ID.fullmatch(request_id):
+            request_id = f"{random.getrandbits(64):016x}"
+        return cls(request, api, request_id, is_shadowed)
 
     @property
     def count(self) -> Count:
@@ -64,6 +72,15 @@ class Exchange:
     @property
     def unread(self) -> tuple[Place, ...]:
         return self.verdict.unread if self.verdict else ()
+
+    @property
+    def objection(self) -> Refusal | None:
+        """Why the request was refused, or under --shadow would have been."""
+        return self.verdict.refusal if self.verdict else None
+
+    @property
+    def audit(self) -> Audit:
+        return audit(self.count, self.usage)
 
     @property
     def reached_written_limit(self) -> bool:
@@ -84,29 +101,33 @@ class Exchange:
         return self.hit_written_limit or bool(self.answer and self.answer.hit_output_limit)
 
     @property
-    def audit(self) -> Audit:
-        return audit(self.count, self.usage)
-
-    @property
-    def objection(self) -> Refusal | None:
-        """Why the gate refused the request, or under --shadow would have."""
-        return self.verdict.refusal if isinstance(self.verdict, Refuse) else None
+    def passage(self) -> str:
+        """The name for how the request went on to the server."""
+        if self.objection:
+            return "shadowed"
+        return "admitted" if self.count else "forwarded"
 
     def outcome(self) -> tuple[str, Refusal | None]:
-        """The verdict's name in the log, the metrics and the ledger, and the error behind it."""
+        """Give the verdict's name in the log, the metrics and the ledger, and its error if any."""
         if self.refusal:
-            return "refused" if self.refusal.blames_client else "failed", self.refusal
-        if self.sent_at is None:
-            if self.client_left:
-                return "abandoned", None
-            return ("checked", self.objection) if self.verdict else ("answered", None)
-        return self.passage, self.objection
+            name = "refused" if self.refusal.blames_client else "failed"
+            return name, self.refusal
+        if self.sent_at is not None:
+            return self.passage, self.objection
+        if self.client_left:
+            return "abandoned", None
+        if self.verdict:
+            return "checked", self.objection
+        return "answered", None
 
-    @property
-    def passage(self) -> str:
-        return "shadowed" if self.objection else "admitted" if self.count else "forwarded"
+    def object_to(self, refusal: Refusal) -> None:
+        """Raise a refusal. Under --shadow it is only noted, and the request goes on."""
+        if not self.is_shadowed:
+            raise refusal
+        self.verdict = Verdict(refusal.detached(), self.count, unread=self.unread)
 
     def headers(self) -> dict[str, str]:
+        """Give the headers that the proxy adds to every reply."""
         headers = {"X-Request-Id": self.id}
         for name in self.api.id_headers:
             headers[name] = self.id
@@ -115,26 +136,23 @@ class Exchange:
             headers["X-Admission-Total-Tokens"] = str(count.total)
             if not count.exact:
                 headers["X-Admission-Exact"] = "false"
-        if self.sent_at is not None and (objection := self.objection):
-            headers["X-Admission-Shadow-Code"] = objection.code.value
+        was_sent = self.sent_at is not None
+        if was_sent and self.objection:
+            headers["X-Admission-Shadow-Code"] = self.objection.code.value
         if self.unread:
             headers["X-Admission-Unread"] = ",".join(self.unread)
-        if self.sent_at is not None and self.rewrote:
+        if was_sent and self.rewrote:
             headers["X-Admission-Rewrote"] = ",".join(self.rewrote)
         if self.written:
             headers["X-Admission-Max-Tokens"] = str(self.written.tokens)
         return headers
 
     def reply(self, body: JsonObject | bytes, status: int = 200) -> web.Response:
+        """Make a reply of the proxy's own."""
         return json_response(body, status, self.headers())
 
-    def end_stream_with(self, refusal: Refusal) -> bytes:
-        """Give the API's error event, for a stream whose status has been sent already."""
-        assert self.api.error_event
-        self.refusal = refusal
-        return self.api.error_event(self.api.envelope(refusal, 502, self.count))
-
     def refuse(self, refusal: Refusal, refusal_status: int) -> web.Response:
+        """Make the error for a refusal, in the shape of the API that was called."""
         self.refusal = refusal.detached()
         status = refusal.status(too_long=refusal_status, invalid=self.api.invalid_status)
         response = self.reply(self.api.envelope(refusal, status, self.count), status)
@@ -144,13 +162,20 @@ class Exchange:
         elif status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         if not self.request.content.is_eof():
-            response.force_close()
+            response.force_close()  # or the rest of the body would be read as the next request
         return response
+
+    def end_stream_with(self, refusal: Refusal) -> bytes:
+        """Make the API's error event, for a stream whose status has been sent already."""
+        assert self.api.error_event
+        self.refusal = refusal
+        return self.api.error_event(self.api.envelope(refusal, 502, self.count))
 
 
 def json_response(
     body: JsonObject | bytes, status: int = 200, headers: dict[str, str] | None = None
 ) -> web.Response:
-    named = {"Server": SERVER_NAME, "Content-Type": "application/json", **(headers or {})}
-    raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return web.Response(body=raw, status=status, headers=named)
+    """Make a reply of JSON, which may be encoded already."""
+    all_headers = {"Server": SERVER_NAME, "Content-Type": "application/json", **(headers or {})}
+    payload = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return web.Response(body=payload, status=status, headers=all_headers)

@@ -3,7 +3,6 @@
 import time
 from functools import partial
 
-from admission.core.verdict import Admit
 from admission.runtime.logs import log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
@@ -13,7 +12,7 @@ from admission.server.terminal import describe
 def record(exchange: Exchange, metrics: Metrics) -> None:
     ended_at, (outcome, refusal) = time.perf_counter(), exchange.outcome()
     route, count, verdict = exchange.api.name, exchange.count, exchange.verdict
-    output = verdict.output if isinstance(verdict, Admit) else None
+    output = verdict.output if verdict else None
     metrics.requests.labels(route, outcome, refusal.code.value if refusal else "none").inc()
     if exchange.sender.name is not None:
         metrics.client_requests.labels(exchange.sender.name, outcome).inc()

@@ -121,13 +121,13 @@ class Relay:
         async def next_piece() -> bytes:
             return next(pieces, b"")
 
-        return await self._pour(exchange, reply, headers, next_piece, lambda piece: None)
+        return await self._pour(exchange, reply, headers, next_piece)
 
     async def stream(
         self,
         exchange: Exchange,
         reply: aiohttp.ClientResponse,
-        watch: Callable[[bytes], None],
+        watch: Callable[[bytes], None] | None = None,
     ) -> web.StreamResponse:
         """Pass the reply on piece by piece, showing each to `watch` once it is on its way."""
         headers = _reply_headers(exchange, reply)
@@ -145,7 +145,7 @@ class Relay:
             return b""
 
         headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
-        return await self._pour(exchange, reply, headers, next_piece, lambda piece: None)
+        return await self._pour(exchange, reply, headers, next_piece)
 
     async def _pour(
         self,
@@ -153,7 +153,7 @@ class Relay:
         reply: aiohttp.ClientResponse,
         headers: CIMultiDict[str],
         next_piece: Callable[[], Awaitable[bytes]],
-        watch: Callable[[bytes], None],
+        watch: Callable[[bytes], None] | None = None,
     ) -> web.StreamResponse:
         request, client, origin = exchange.request, self._client, str(reply.url.origin())
         reason = writable(reply.reason or "")
@@ -175,7 +175,8 @@ class Relay:
                 timer.steps += 1
                 await response.write(piece)
                 timer.steps += 1
-                watch(piece)
+                if watch:
+                    watch(piece)
         except (ConnectionError, *_FAILURES) as error:
             if timer.steps % 2 or not request.transport or request.transport.is_closing():
                 exchange.client_left = True

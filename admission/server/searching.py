@@ -7,9 +7,8 @@ from admission.apis.fingerprint import Said, what_is_said
 from admission.backends.routes import Route
 from admission.backends.tokens import Tokens
 from admission.core.errors import Refusal
-from admission.core.jsonbody import parse_json
 from admission.counting.calls import map_bounded
-from admission.gate.gate import Request
+from admission.gate.request import Request
 from admission.proof.datasets.finder import RecordSearch, texts_of
 from admission.proof.ledger.format import RecordMatch
 from admission.runtime import workers
@@ -19,8 +18,8 @@ async def records_in(
     finder: RecordSearch, tokens: Tokens, route: Route, request: Request
 ) -> list[RecordMatch]:
     def read() -> list[RecordMatch | Said]:
-        parse = route.endpoint.parse if route.endpoint else parse_json
-        prompts = what_is_said(parse(request.body, request.content_type), route.api.content)
+        body = route.parse(request.body, request.content_type)
+        prompts = what_is_said(body, route.api.text_fields)
         return [one if one.ids else find(one) for one in prompts]
 
     def find(prompt: Said) -> RecordMatch:

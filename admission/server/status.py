@@ -1,10 +1,9 @@
 """The body of GET /admission/limits: the server, each limit in force, and where it came from."""
 
 from admission import __version__
-from admission.config.rules import CLIENTS_CAP
 from admission.config.settings import Cap
 from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
-from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
+from admission.core.limits import CLIENTS_CAP, MAX_INPUTS, MAX_PROMPTS
 from admission.core.states import Up
 from admission.gate.gate import Gate
 

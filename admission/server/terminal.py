@@ -12,7 +12,9 @@ def describe(exchange: Exchange, seconds: float) -> str:
     scope = exchange.verdict.scope if exchange.verdict else None
     words = [time.strftime("%H:%M:%S"), ((scope and scope.model) or exchange.api.name)[:60]]
     if count and scope:
-        words.append(f"{'at least ' * count.at_least}{count.longest:,} of {scope.limit:,} tokens")
+        words.append(
+            f"{'at least ' * count.is_lower_bound}{count.longest:,} of {scope.limit:,} tokens"
+        )
     words += [
         outcome if refusal else f"{outcome}, {exchange.status or 'cut off'}",
         f"{seconds:.1f} s",

@@ -167,8 +167,8 @@ async def test_a_stream_whose_usage_shows_a_cut_ends_in_an_error(chain, headers)
 
 
 async def test_a_short_bill_is_withheld_even_in_a_reply_that_is_not_clean_json(chain, monkeypatch):
-    async def judge_and_cut(route, request):
-        verdict = await judge(route, request)
+    async def judge_and_cut(parsed):
+        verdict = await judge(parsed)
         chain.server.answer(path, b'{"a":"\t","prompt_eval_count":1,"usage":{"input_tokens":1}}')
         return verdict
 
@@ -198,8 +198,8 @@ async def test_a_compressed_answer_arrives_and_is_whole(chain):
 
 
 async def test_a_200_that_holds_no_answer_is_not_whole(chain, monkeypatch):
-    async def judge_and_break(route, request):
-        verdict = await judge(route, request)
+    async def judge_and_break(parsed):
+        verdict = await judge(parsed)
         chain.server.answer(path, *broken)
         return verdict
 
@@ -222,8 +222,8 @@ async def test_a_count_does_not_outlive_a_restart_to_a_lower_limit(
         if during and words(FITS // 2).encode() in seen.body:
             chain.server.restart(LOWER)
 
-    async def judge_and_restart(route, request):
-        verdict = await judge(route, request)
+    async def judge_and_restart(parsed):
+        verdict = await judge(parsed)
         chain.server.restart(LOWER)  # where the count made no call
         return verdict
 

@@ -22,7 +22,7 @@ SHAPES = Limits(32000, 32000, 264, shapes=(Shape(64, 200), Shape(128, 20)))
 def forwarded(limits, prompts, tokens=None, margin=0, **ask):
     """The output limit that the server would receive."""
     count = replace(Count.of(prompts, Basis.SERVER), margin=margin)
-    check_length(count, limits, generates=True, param="prompt")
+    check_length(count, limits, least_output=1, param="prompt")
     written = decide_output(OutputAsk("max_tokens", tokens, **ask), count, limits)
     return written.tokens if written else tokens
 

@@ -5,121 +5,110 @@ from functools import partial
 
 from admission.apis import common, envelopes
 from admission.backends.llamacpp import readers
-from admission.backends.llamacpp.counting import SETTINGS, Counting
+from admission.backends.llamacpp.counter import LlamaCounter, context_length_in
+from admission.backends.llamacpp.endpoints import (
+    EmbeddingEndpoint,
+    GeneratingEndpoint,
+    RerankEndpoint,
+)
 from admission.backends.llamacpp.readers import Call
 from admission.backends.probe import Kind, Look
+from admission.core.api import Api
+from admission.core.endpoint import Identity
 from admission.core.errors import not_ready
-from admission.core.job import Caller, Job, Read
-from admission.core.jsonbody import JsonObject, encode, parse_json
+from admission.core.job import Caller, Reader
+from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
-from admission.core.server import Api, Cuts, Diagnosis, Endpoint, Identity, Server
+from admission.core.server import Diagnosis, Server
 from admission.counting.calls import CountingCalls
 from admission.counting.samples import TEXTS
 
-_NEWER_LIMIT = "max_completion_tokens"
-_COMPLETIONS = replace(common.COMPLETIONS, content=("prompt",))
-_GENERATING: dict[Api, Read[Call]] = {
-    replace(
-        common.CHAT,
-        patterns=(common.CHAT.name, "/chat/completions", "/api/chat"),
-        content=("messages", "tools"),
-    ): readers.read_chat,
-    _COMPLETIONS: readers.read_completion,
-    replace(
-        _COMPLETIONS,
-        name="/completion",
-        patterns=("/completion", "/completions"),
-        answer=("content",),
-        usage_key="tokens_evaluated",
-        sample=None,
-    ): readers.read_native,
-    replace(
-        common.RESPONSES, patterns=(common.RESPONSES.name, "/responses")
-    ): readers.read_responses,
-    common.MESSAGES: readers.read_messages,
-}
+_CHAT = replace(
+    common.CHAT,
+    patterns=(common.CHAT.name, "/chat/completions", "/api/chat"),
+    text_fields=("messages", "tools"),
+)
+_COMPLETIONS = replace(common.COMPLETIONS, text_fields=("prompt",))
+_NATIVE_COMPLETION = replace(
+    _COMPLETIONS,
+    name="/completion",
+    patterns=("/completion", "/completions"),
+    answer_keys=("content",),
+    usage_key="tokens_evaluated",
+    sample=None,
+)
+_RESPONSES = replace(common.RESPONSES, patterns=(common.RESPONSES.name, "/responses"))
 _EMBEDDINGS = replace(
     common.EMBEDDINGS,
     patterns=(common.EMBEDDINGS.name, "/embeddings", "/embedding"),
-    content=("input", "content"),
-    answer=("data", "embedding"),
+    text_fields=("input", "content"),
+    answer_keys=("data", "embedding"),
 )
 _RERANK = Api(
     "/rerank",
     envelopes.openai,
     patterns=("/rerank", "/reranking"),
-    content=("query", "documents", "texts"),
-    answer=("results", "score"),
+    text_fields=("query", "documents", "texts"),
+    answer_keys=("results", "score"),
 )
+_GENERATING: dict[Api, Reader[Call]] = {
+    _CHAT: readers.read_chat,
+    _COMPLETIONS: readers.read_completion,
+    _NATIVE_COMPLETION: readers.read_native,
+    _RESPONSES: readers.read_responses,
+    common.MESSAGES: readers.read_messages,
+}
 _HELPERS = (
     *common.HELPERS,
-    *map(common.helper, ("/apply-template", "/input_tokens", "/api/show")),
+    common.helper("/apply-template"),
+    common.helper("/input_tokens"),
+    common.helper("/api/show"),
     common.helper("/props", manages=True),
     common.helper("/lora-adapters", manages=True),
     common.helper("/models/load", manages=True),
     common.helper("/models/unload", manages=True),
     common.helper("/slots/{id}", "/slots/*", manages=True),
 )
+_SIGNATURE_KEYS = ("model_path", "chat_template", "build_info")
 
 
 async def _signature(look: Look) -> object:
     if not await look.owned_by("llamacpp"):
         return None
     props = await _read_props(look)
-    return _length_in(props), [
-        props.get(key) for key in ("model_path", "chat_template", "build_info")
-    ]
+    return context_length_in(props), [props.get(key) for key in _SIGNATURE_KEYS]
 
 
 async def _table(look: Look, identity: Identity) -> Server:
-    if (health := await look.get("/health")).status >= 500:
+    health = await look.get("/health")
+    if health.status >= 500:
         raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
     calls = CountingCalls(look.site.client, look.origin)
-    length, (card, *_) = _length_in(await _read_props(look)), await look.model_cards()
-    trained = (card.get("meta") or {}).get("n_ctx_train") if length else None
-    counting = Counting(calls, identity, trained or UNLIMITED)
+    model_len = context_length_in(await _read_props(look))
 
-    def as_this_build_reads(read: Read[Call], body: JsonObject) -> Job[Call]:
-        job = read(body)
-        if not (job.output and _NEWER_LIMIT in job.output.fields and look.site.may_run):
-            return job
-        ask = partial(_ask_which_limit_wins, calls, str(body.get("model")))
-        if identity.kept.know("limit", ask) == _NEWER_LIMIT:
-            return job
-        return replace(job, output=readers.output_on_an_old_build(body, job.output))
+    counter = LlamaCounter(calls)
+    diagnoses: tuple[Diagnosis, ...] = ()
+    # A router has no length of its own, and would load a model in order to be tested.
+    is_router = model_len is None
+    if not is_router:
+        first_card = (await look.model_cards())[0]
+        trained_len = (first_card.get("meta") or {}).get("n_ctx_train")
+        counter = LlamaCounter(calls, trained_len or UNLIMITED)
+        diagnoses = (await identity.facts.learn("tested", partial(_test, counter)),)
 
-    def generating(api: Api, read: Read[Call]) -> Endpoint[Call]:
-        cuts, reader = Cuts.UNASKED | Cuts.BY_SLIDING, partial(as_this_build_reads, read)
-        return Endpoint(api, identity, parse_json, reader, counting.count, counting.show, cuts)
-
+    generating = [
+        GeneratingEndpoint(api, reader, identity, counter, may_run=look.site.may_run)
+        for api, reader in _GENERATING.items()
+    ]
     return KIND.server(
         identity,
-        dict.fromkeys(await look.model_lengths(), length),
-        *(generating(api, read) for api, read in _GENERATING.items()),
-        Endpoint(
-            _EMBEDDINGS,
-            identity,
-            parse_json,
-            readers.read_embeddings,
-            counting.count_embeddings,
-            None,
-            Cuts.UNASKED,
-        ),
-        Endpoint(
-            _RERANK,
-            identity,
-            parse_json,
-            readers.read_rerank,
-            counting.count_pairs,
-            None,
-            Cuts.UNASKED,
-        ),
+        dict.fromkeys(await look.model_lengths(), model_len),
+        *generating,
+        EmbeddingEndpoint(_EMBEDDINGS, identity, counter),
+        RerankEndpoint(_RERANK, identity, counter),
         *_HELPERS,
-        model_len=length,
-        # A router has no length of its own, and loads a model to answer for it.
-        diagnoses=(await identity.facts.learn("tested", partial(_test, counting)))
-        if length
-        else (),
+        model_len=model_len,
+        diagnoses=diagnoses,
     )
 
 
@@ -130,26 +119,15 @@ async def _read_props(look: Look) -> JsonObject:
     return props.body
 
 
-def _length_in(props: JsonObject) -> int | None:
-    length = (props.get(SETTINGS) or {}).get("n_ctx")
-    return length if isinstance(length, int) and length > 0 else None
-
-
-async def _test(counting: Counting) -> tuple[Diagnosis, ...]:
-    job = Job([Call("/tokenize", {"content": text}) for text in ("a", TEXTS[0])], "")
-    short, longer = (await counting.count(job, Caller()).finish()).count.prompts
+async def _test(counter: LlamaCounter) -> Diagnosis:
+    """Raise unless /tokenize gives a longer text more tokens."""
+    prompts = [Call("/tokenize", {"content": text}) for text in ("a", TEXTS[0])]
+    measurement = await counter.count(prompts, Caller()).finish()
+    short, longer = measurement.count.prompts
     if not 0 < short < longer:
-        raise not_ready(
-            f"llama.cpp's {counting.calls.origin}/tokenize does not count what it is sent"
-        )
-    return (Diagnosis("ok", "tokenizer", "counts come from /tokenize"),)
-
-
-async def _ask_which_limit_wins(calls: CountingCalls, model: str, caller: Caller) -> str:
-    """Older builds ignore `max_completion_tokens`, and no build says which it is."""
-    request = {"model": model, "prompt": "a", _NEWER_LIMIT: 1, "max_tokens": 2, "ignore_eos": True}
-    answer = await calls.ask("/completion", encode(request), caller)
-    return _NEWER_LIMIT if answer.get("tokens_predicted") == 1 else "max_tokens"
+        origin = counter.calls.origin
+        raise not_ready(f"llama.cpp's {origin}/tokenize does not count what it is sent")
+    return Diagnosis("ok", "tokenizer", "counts come from /tokenize")
 
 
 KIND = Kind(

@@ -10,7 +10,8 @@ from admission.core.jsonbody import JsonObject, parse_object
 _LOWER = {**{code: code + 32 for code in range(65, 91)}, 0x17F: ord("s"), 0x212A: ord("k")}
 
 
-def parse(raw: bytes, content_type: str) -> JsonObject:
+def parse_as_go(raw: bytes) -> JsonObject:
+    """Parse a request's body."""
     return fields(parse_object(raw, _in_order))
 
 

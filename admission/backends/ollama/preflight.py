@@ -15,11 +15,11 @@ from admission.backends.ollama.native import Native, as_preflight
 from admission.backends.ollama.rendering import rendered_in
 from admission.backends.ollama.sizing import size_of
 from admission.core.count import Basis, Count
+from admission.core.endpoint import Measurement
 from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
-from admission.core.limits import Window
-from admission.core.server import Measurement, PendingCount
+from admission.core.limits import InputLimit, Window
 from admission.counting.calls import map_bounded
 
 _TOO_LONG = re.compile(
@@ -63,13 +63,10 @@ class Preflight:
                 replace(one, request=one.request | {"truncate": False}) for one in job.prompts
             )
         ]
-        self._weight = sum(map(len, self._inputs)) + len(self._load) * min(len(self._inputs) + 1, 9)
+        self.weight = sum(map(len, self._inputs)) + len(self._load) * min(len(self._inputs) + 1, 9)
         caller.allowance.spend(len(self._load) * len(self._inputs))
 
-    def tally(self) -> PendingCount:
-        return PendingCount(self._weight, self._finish)
-
-    async def _finish(self) -> Measurement:
+    async def run(self) -> Measurement:
         caller, models = self._caller, self._models
         self._model = model = await models.find(caller)
         load = partial(self._calls.ask, self._path, self._load, caller)
@@ -172,7 +169,10 @@ class Preflight:
             names += ["num_batch"]
             # The server has one error for both limits.
             if (batch := self._num_batch or batch) < fits:
-                fits, window = batch, window._replace(input_len=(batch, "the model's num_batch"))
+                fits, window = (
+                    batch,
+                    window._replace(input_limit=InputLimit(batch, "the model's num_batch")),
+                )
 
         def advise(needed: int) -> str:
             return advice_on_length(model, self._about.is_native, max(needed, enough), names)
@@ -203,7 +203,7 @@ def _lowered(window: Window, tokens: int, images: int) -> Window:
     )
     fits = max(min(window.model_len - guessed, tokens - 1), 1)
     return window._replace(
-        input_len=(fits, name), advice=advise and (lambda size: advise(size + guessed))
+        input_limit=InputLimit(fits, name), advice=advise and (lambda size: advise(size + guessed))
     )
 
 

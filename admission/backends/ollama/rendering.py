@@ -2,12 +2,12 @@
 
 from admission.backends.ollama.models import Models
 from admission.backends.ollama.native import Native, as_preflight
-from admission.core.job import Caller, Job
+from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 
 
-async def show(models: Models, job: Job[Native], caller: Caller) -> str:
-    (prompt,), model = job.prompts, await models.find(caller)
+async def render(models: Models, prompt: Native, caller: Caller) -> str:
+    model = await models.find(caller)
     asked: JsonObject = as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
     if not prompt.passes_think(asked.get("think"), model):
         del asked["think"]

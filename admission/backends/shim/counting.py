@@ -1,33 +1,23 @@
 """Count a decision as the shim will bill it: the shared head once, plus each question's tail."""
 
 import json
-import sys
-from dataclasses import replace
 from functools import partial
 
 from admission.apis.replies import usage_in
 from admission.backends.shim.decisions import SYSTEM_ONE
 from admission.backends.shim.rendering import Decision, Shim
-from admission.backends.shim.trim import check_not_cut
 from admission.core.count import Basis, Count, Slack
-from admission.core.errors import Refusal, invalid, not_ready, uncountable
-from admission.core.job import Caller, Job
-from admission.core.jsonbody import footprint
-from admission.core.limits import Limits
-from admission.core.server import Measurement, PendingCount
+from admission.core.errors import Refusal, not_ready, uncountable
+from admission.core.job import Caller
 from admission.counting.bound import lower_bound
-from admission.counting.calls import TooLongToCount
 from admission.counting.counter import Counter
 from admission.counting.prefix import count_fan
 from admission.counting.servercounter import ServerCounter
-from admission.counting.tokenizing import Tokenizing
 from admission.runtime import workers
 from admission.runtime.client import Client
 
 # Copying text is about this much cheaper than parsing or tokenizing it.
 _COPY_DISCOUNT = 256
-# While it is counted, a decision is held as read, as rendered, and as sent to be tokenized.
-_COPIES = 3
 # The text around an image's slot can be tokenized otherwise once the image is in it.
 _SEAM_TOKENS = 16
 # The decision may queue behind other clients' work on the GPU.
@@ -39,42 +29,6 @@ _TRIAL = {
         "pick": {"type": "choice", "criteria": {"one": "the first", "two": None}},
     },
 }
-
-
-def decision_tally(
-    engine: Tokenizing, shim: Shim, job: Job[Decision], caller: Caller
-) -> PendingCount:
-    (decision,) = job.prompts
-    caller = replace(caller, brings_key=False)  # the shim sends vLLM none
-
-    async def check(count: Count, limits: Limits) -> None:
-        # This goes ahead of the model's length: a client that shortened to that would be refused
-        # again.
-        if not count.at_least and count.longest <= limits.cap:
-            await check_not_cut(decision, count, shim, engine.counter.encoder(caller))
-
-    async def finish() -> Measurement:
-        try:
-            count = await count_decision(decision, shim, engine.counter, caller)
-        except TooLongToCount as stopped:
-            count = Count.lower_bound(stopped.at_least)
-        except Refusal as refusal:
-            raise _in_the_shims_terms(refusal, shim) from None
-        return Measurement(count, engine.window(caller.model), partial(check, count))
-
-    texts = decision.record, *decision.inline_images
-    return PendingCount(
-        _COPIES * (sum(map(sys.getsizeof, texts)) + footprint(decision.questions)), finish
-    )
-
-
-def _in_the_shims_terms(refusal: Refusal, shim: Shim) -> Refusal:
-    """Restate an error of vLLM's. The model name was the shim's choice, not the client's."""
-    if refusal.server_body is None:
-        return refusal
-    if refusal.server_status == 404:
-        return not_ready(f"vLLM does not serve {shim.health.model!r}, the model the shim asks for")
-    return invalid(refusal.message)
 
 
 async def count_decision(decision: Decision, shim: Shim, counter: Counter, caller: Caller) -> Count:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from admission.apis import envelopes
 from admission.backends.shim.rendering import Decision, Shim
+from admission.core.api import Api
 from admission.core.count import Count
 from admission.core.errors import Code, Refusal, invalid, uncountable
 from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject, check_structure, parse_object
-from admission.core.server import Api
 
 
 def read_openai(shim: Shim, body: JsonObject) -> Job[Decision]:
@@ -53,7 +53,13 @@ def _job(body: JsonObject, shim: Shim) -> Job[Decision]:
     if any(question.get("type") == "box" for question in questions.values()):
         raise uncountable("questions", "a box question runs prompts made from its own answers")
     decision = shim.decision(body)
-    return Job([decision], "input", model=shim.health.model, answers=True, total_param="questions")
+    return Job(
+        [decision],
+        "input",
+        model=shim.health.model,
+        generates_one_token=True,
+        total_param="questions",
+    )
 
 
 def _envelope(refusal: Refusal, status: int, count: Count) -> JsonObject:
@@ -81,7 +87,7 @@ def _envelope(refusal: Refusal, status: int, count: Count) -> JsonObject:
     }
 
 
-def _annotate(payload: bytes, count: Count) -> bytes:
+def _add_counts(payload: bytes, count: Count) -> bytes:
     return json.dumps({**json.loads(payload), "_admission": _counts(count)}).encode()
 
 
@@ -93,11 +99,11 @@ SYSTEM_ONE = Api(
     "/v1/systemone",
     _envelope,
     ("/v1/systemone*",),
-    content=("state", "questions", "images"),
-    answer=("answers",),
-    annotate=_annotate,
+    text_fields=("state", "questions", "images"),
+    answer_keys=("answers",),
+    add_counts=_add_counts,
     invalid_status=422,
-    needs="Decisions are counted with --shim. ",
+    advice_if_closed="Decisions are counted with --shim. ",
     id_headers=("X-TypeSafe-Request-Id",),  # typesafe-sdk raises without it
     sample={"state": "Hi", "questions": {"polite": {"type": "noul"}}},
 )
@@ -107,7 +113,7 @@ OPENAI_DECISIONS = replace(
     name="/v1/decisions",
     envelope=envelopes.openai,
     patterns=("/v1/decisions*",),
-    content=("input", "questions"),
-    annotate=None,
+    text_fields=("input", "questions"),
+    add_counts=None,
     sample=None,
 )

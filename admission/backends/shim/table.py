@@ -2,20 +2,23 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import NoReturn
 
 from admission.apis.common import HELPERS, OTHER
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
-from admission.backends.shim import decisions
-from admission.backends.shim.counting import decision_tally, test_a_decision
+from admission.backends.shim.counting import test_a_decision
 from admission.backends.shim.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
+from admission.backends.shim.endpoints import (
+    DecisionEndpoint,
+    OpenAiDecisionEndpoint,
+    UntestedEndpoint,
+)
 from admission.backends.shim.health import ShimHealth, check_same_shim, locate_vllm
 from admission.backends.shim.loader import ShimFile
 from admission.backends.shim.rendering import Shim
-from admission.backends.shim.trim import context_limit, record_limit, vet
+from admission.backends.shim.trim import context_limit, record_limit
+from admission.core.endpoint import Cuts, Identity
 from admission.core.errors import Refusal, not_ready
-from admission.core.server import Closed, Cuts, Diagnosis, Endpoint, Identity, Row, Server, rows
+from admission.core.server import Closed, Diagnosis, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.counting.counter import Counter
 from admission.counting.tokenizing import Tokenizing, windows
@@ -72,23 +75,15 @@ def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
 
 def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server:
     assert isinstance(engine.counter, Counter) and engine.model_len
-    counting = Tokenizing(engine.counter, windows(engine.models, engine.model_len))
-    system_one = Endpoint(
-        SYSTEM_ONE,
-        identity,
-        partial(decisions.parse, shim),
-        partial(decisions.read, shim),
-        partial(decision_tally, counting, shim),
-        None,
-        Cuts.UNASKED,
-        partial(vet, shim),
-    )
-    openai: Row = replace(
-        system_one, api=OPENAI_DECISIONS, read=partial(decisions.read_openai, shim)
-    )
+    tokenizing = Tokenizing(engine.counter, windows(engine.models, engine.model_len))
+    openai: Row = OpenAiDecisionEndpoint(OPENAI_DECISIONS, identity, shim, tokenizing)
     if not shim.file.has("openai_request"):
         openai = Closed(OPENAI_DECISIONS, absent="This release of the shim has no /v1/decisions.")
-    own = rows(system_one, replace(system_one, api=ALPHA), openai)
+    own = rows(
+        DecisionEndpoint(SYSTEM_ONE, identity, shim, tokenizing),
+        DecisionEndpoint(ALPHA, identity, shim, tokenizing),
+        openai,
+    )
     return replace(
         engine,
         kind=KIND.name,
@@ -111,15 +106,8 @@ def unidentified(site: Site, engine_origin: str | None) -> Server:
 
 
 def _uncounted(site: Site) -> dict[str, Row]:
-    """The rows of a shim that cannot be counted for yet. They say only where a request would go."""
-
-    def fail(*given: object) -> NoReturn:
-        raise not_ready("the shim has not been tested")
-
     untested = Identity(KIND.name, site.settings.upstream, None)
-    return rows(
-        *(Endpoint(api, untested, fail, fail, fail, None, Cuts.UNASKED) for api in KIND.apis)
-    )
+    return rows(*(UntestedEndpoint(api, untested, Cuts.UNASKED) for api in KIND.apis))
 
 
 async def _signature(look: Look) -> ShimHealth | str | None:

@@ -28,7 +28,10 @@ def context_limit(shim: Shim) -> int | None:
     return model_len - shim.context_slack if shim.health.selector == "v2" and model_len else None
 
 
-async def check_not_cut(decision: Decision, count: Count, shim: Shim, encode: Encode) -> None:
+async def refusal_if_it_would_cut(
+    decision: Decision, count: Count, shim: Shim, encode: Encode
+) -> Refusal | None:
+    """Apply the shim's own rule to a decision, before it is sent."""
     images = len(decision.inline_images) + decision.linked_images
     reserved = images * shim.health.images.token_bound if shim.health.images else 0
     most_record, most_context = record_limit(shim), context_limit(shim)
@@ -36,23 +39,25 @@ async def check_not_cut(decision: Decision, count: Count, shim: Shim, encode: En
     near_record = most_record is not None and near > most_record
     near_context = most_context is not None and near + reserved > most_context
     if not (near_record or near_context):
-        return
+        return None
 
     (ids,) = await encode([decision.record])
     record = len(ids)
     if most_record is not None and record > most_record:
         detail = f"its state has {record} tokens, and the shim would cut all over {most_record}"
-        raise overflow(most_record, record - most_record, detail, "input")
+        return overflow(most_record, record - most_record, detail, "input")
     if most_context is not None and near_context:
         questions, _ = await count_fan(shim.prompts(Decision("", decision.questions)), encode)
         needed = record + max(questions) + reserved
         if needed > most_context:
             with_images = f", {reserved} of them set aside for images" if reserved else ""
             detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
-            raise overflow(most_context, needed - most_context, detail, "input")
+            return overflow(most_context, needed - most_context, detail, "input")
+    return None
 
 
-def vet(shim: Shim, count: Count, payload: bytes) -> None:
+def check_not_cut(shim: Shim, count: Count, payload: bytes) -> None:
+    """Raise if the shim's answer shows that it cut the record."""
     if not (answer := object_or_empty(payload)):
         raise Refusal(Code.UPSTREAM_UNREACHABLE, "the shim answered 200 with no JSON object")
     if _reports_cut(answer, count):

@@ -1,7 +1,7 @@
 """Hugging Face's Text Embeddings Inference, which is recognised only so that it can be named."""
 
 from admission.backends.probe import Kind, Look, stand_in
-from admission.core.server import Identity
+from admission.core.endpoint import Identity
 from admission.core.states import Unwell
 
 

@@ -1,54 +1,57 @@
-"""vLLM, known by a /tokenize that counts as vLLM's does."""
+"""vLLM, which is known by a /tokenize that counts as vLLM's does."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from admission.apis import common
 from admission.backends.probe import Kind, Look, unhealthy
-from admission.backends.vllm.endpoints import INVOCATIONS, POOLING_APIS, Maker, endpoints
+from admission.backends.vllm.endpoints import endpoints
+from admission.backends.vllm.invocations import INVOCATIONS
 from admission.backends.vllm.passed import PASSED
 from admission.backends.vllm.releases import Release
-from admission.backends.vllm.retrieval import Retrieval
+from admission.backends.vllmstyle import Shared
+from admission.core.endpoint import Cuts, Identity
 from admission.core.errors import BadSetting, Code, Refusal
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import Window
-from admission.core.server import Cuts, Diagnosis, Identity, Server
+from admission.core.server import Diagnosis, Server
 from admission.counting.calls import TooLongToCount
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Text
-from admission.counting.readers import chat, cohere, scoring
+from admission.counting.readers import chat, cohere, pooling, scoring
 from admission.counting.remote import RemoteTokenizer
 from admission.counting.samples import TEXTS
 from admission.counting.servercounter import ServerCounter
 from admission.counting.tokenizing import Tokenizing
 from admission.counting.trust import Trust
 
-_NONE_FOUND = Diagnosis(
+_NO_TOKENIZER_FOUND = Diagnosis(
     "note", "tokenizer", "--tokenizer auto found none that agrees with vLLM, so vLLM counts"
 )
 # Each is one token of gpt-oss, whose folder may have any name.
 _HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
+_SIGNATURE_KEYS = ("id", "root", "max_model_len", "owned_by")
 
 
 @dataclass(frozen=True)
 class _Tested:
+    """What is kept of a server once its /tokenize has passed the test."""
+
     remote: RemoteTokenizer
     counter: ServerCounter
-    # The length that /tokenize gave then.
-    length: int | None
+    # The context length that /tokenize gave then.
+    model_len: int | None
 
 
 async def _signature(look: Look) -> object:
-    """LoRA adapters come and go, and change neither the tokenizer nor the length."""
+    """Describe its models, but not its LoRA adapters, which come and go and change no count."""
     has_no_health = 400 <= (await look.first_health()).status < 500
     if has_no_health or (await look.get("/v1/models")).status >= 500:
         return None
-    cards = (card for card in await look.model_cards() if not card.get("parent"))
-    keys = ("id", "root", "max_model_len", "owned_by")
-    return [[card.get(key) for key in keys] for card in cards]
+    base_models = [card for card in await look.model_cards() if not card.get("parent")]
+    return [[card.get(key) for key in _SIGNATURE_KEYS] for card in base_models]
 
 
 async def _table(look: Look, identity: Identity) -> Server | None:
@@ -62,38 +65,42 @@ async def _table(look: Look, identity: Identity) -> Server | None:
     if look.in_doubt and not await tested.remote.check():
         return None
     release = await identity.facts.learn("release", partial(_measure, look, identity, tested))
-    cards, models, remote = await look.model_cards(), await look.model_lengths(), tested.remote
-    model_len = look.least_length(*models.values(), tested.length)
+    models = await look.model_lengths()
+    model_len = look.least_length(*models.values(), tested.model_len)
 
-    def window(model: str | None) -> Window:
+    def window_of(model: str | None) -> Window:
         length = models.get(model or "") or model_len
-        if (latest := remote.model_lens.get(model or "", length)) != tested.length:
+        # Each answer of /tokenize has the length, and so shows a restart sooner than a probe does.
+        latest = tested.remote.model_lens.get(model or "", length)
+        if latest != tested.model_len:
             length = min(length, latest)
-        advice = "For a longer context, start vLLM with --max-model-len {}.".format
-        return Window(length, cuts_for_output=release.cuts_for_output, advice=advice)
+        return Window(length, cuts_for_output=release.cuts_for_output, advice=_advice)
 
-    engine = Tokenizing(tested.counter, window, _other_weights(cards))
-    counted = endpoints(
-        Maker(look.site, identity, Cuts.ON_A_SWITCH),
-        engine,
-        Retrieval(remote.calls, engine, identity.facts),
-        release,
-    )
-    found_none = look.site.settings.tokenizer == "auto" and not tested.counter.trust
+    untested_models = _models_with_other_weights(await look.model_cards())
+    tokenizing = Tokenizing(tested.counter, window_of, untested_models, release.shows_prompts)
+    shared = Shared(look.site, identity, Cuts.ON_A_SWITCH, tokenizing)
+    diagnoses = release.diagnoses()
+    if look.site.settings.tokenizer == "auto" and not tested.counter.trust:
+        diagnoses += (_NO_TOKENIZER_FOUND,)
     return KIND.server(
         identity,
         models,
-        *counted,
+        *endpoints(shared, tested.remote.calls, release),
         *PASSED,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
-        diagnoses=(*release.diagnoses(), *[_NONE_FOUND] * found_none),
+        diagnoses=diagnoses,
         counter=tested.counter,
         shows_prompts=release.shows_prompts,
     )
 
 
+def _advice(needed: int) -> str:
+    return f"For a longer context, start vLLM with --max-model-len {needed}."
+
+
 async def _test(look: Look, identity: Identity) -> _Tested | None:
+    """Make the counter for a new server. It gives None if the server is not vLLM."""
     site = look.site
     remote = RemoteTokenizer(site.client, look.origin, identity.facts)
     if not await _counts_as_vllm(remote):
@@ -118,21 +125,26 @@ async def _measure(look: Look, identity: Identity, tested: _Tested) -> Release:
         identity.kept.put("version", version)
     remote.shortens_ids = await remote.ask_if_it_shortens_ids()
     if tested.counter.trust:
-        await tested.counter.trust.compare_texts(next(iter(await look.model_lengths()), None))
+        first_model = next(iter(await look.model_lengths()), None)
+        await tested.counter.trust.compare_texts(first_model)
     is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
     return Release.read(version, is_harmony)
 
 
 async def _find_tokenizer(look: Look) -> LocalTokenizer | None:
-    """`root` is the name or the folder that vLLM was started with."""
-    for card in (await look.model_cards())[:1]:
-        with suppress(BadSetting):
-            return await asyncio.to_thread(LocalTokenizer, str(card.get("root") or card.get("id")))
-    return None
+    """Load the tokenizer of the first model, whose `root` is what vLLM was started with."""
+    cards = await look.model_cards()
+    if not cards:
+        return None
+    name = str(cards[0].get("root") or cards[0].get("id"))
+    try:
+        return await asyncio.to_thread(LocalTokenizer, name)
+    except BadSetting:
+        return None
 
 
 async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:
-    """A 200 is no proof: other servers answer the same body with no tokens, or with any."""
+    """Test /tokenize. A 200 is no proof: others answer the same body with no tokens, or any."""
     try:
         short = await remote.check()
         longer = await remote.ids(Text(f"ready {TEXTS[0]}", add_special_tokens=False), Caller())
@@ -142,30 +154,45 @@ async def _counts_as_vllm(remote: RemoteTokenizer) -> bool:
         if refusal.code is Code.NOT_READY or refusal.blames_client:
             return False
         raise
-    return 0 < len(short) < len(longer) and bool(remote.model_lens.get(""))
+    gave_a_length = bool(remote.model_lens.get(""))
+    return gave_a_length and 0 < len(short) < len(longer)
 
 
-def _other_weights(cards: list[JsonObject]) -> frozenset[str]:
+def _models_with_other_weights(cards: list[JsonObject]) -> frozenset[str]:
+    """Name the models that are neither the first one nor an adapter of it."""
     roots = {str(card.get("id")): card.get("root") for card in cards}
-    first = next(iter(roots.values()), None)
-    return frozenset(
-        str(card.get("id"))
-        for card in cards
-        if roots.get(str(card.get("parent")), card.get("root")) != first
-    )
+    first_root = next(iter(roots.values()), None)
+    names = set()
+    for card in cards:
+        root = roots.get(str(card.get("parent")), card.get("root"))
+        if root != first_root:
+            names.add(str(card.get("id")))
+    return frozenset(names)
 
 
 KIND = Kind(
     "vllm",
     "vLLM",
     apis=(
-        *(common.CHAT, chat.BATCH_API, common.COMPLETIONS, common.RESPONSES, common.MESSAGES),
-        *(*POOLING_APIS, scoring.RERANK_API, scoring.SCORE_API, cohere.API, INVOCATIONS),
+        common.CHAT,
+        chat.BATCH_API,
+        common.COMPLETIONS,
+        common.RESPONSES,
+        common.MESSAGES,
+        *pooling.APIS,
+        scoring.RERANK_API,
+        scoring.SCORE_API,
+        cohere.API,
+        INVOCATIONS,
         *(row.api for row in PASSED),
     ),
     closed=(
-        *("/generative_scoring", "/v2/chat", "/inference/v1/generate"),
-        *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/realtime"),
+        "/generative_scoring",
+        "/v2/chat",
+        "/inference/v1/generate",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+        "/v1/realtime",
     ),
     signature=_signature,
     table=_table,

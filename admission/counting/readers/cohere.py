@@ -2,12 +2,12 @@
 
 from admission.apis import envelopes
 from admission.apis.reading import in_the_form_of, integer, objects, texts
+from admission.core.api import Api
 from admission.core.errors import invalid
-from admission.core.inputs import Truncation, check_prompt_count
+from admission.core.inputs import Slicing, Truncation, check_prompt_count
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
-from admission.core.server import Api
 from admission.counting.prompts import Chat, Prompt, Text, characters
 
 _FIELDS = ("texts", "inputs", "images")
@@ -51,19 +51,22 @@ def _chat(parts: list[JsonObject]) -> Chat:
 
 
 def _truncation(body: JsonObject, prompts: list[Prompt]) -> Truncation | None:
-    how, keep = body.get("truncate", "END"), integer(body, "max_tokens")
-    if how == "NONE":
+    side = body.get("truncate", "END")
+    keep = integer(body, "max_tokens")
+    if side == "NONE":
         return None
-    side = ("truncate", max(map(characters, prompts))) if how == "START" else None
-    return (
-        Truncation("truncate", -1, side) if keep is None else Truncation("max_tokens", keep, side)
-    )
+    slicing = None
+    if side == "START":
+        slicing = Slicing("truncate", max(map(characters, prompts)))
+    if keep is None:
+        return Truncation("truncate", -1, slicing)
+    return Truncation("max_tokens", keep, slicing)
 
 
 API = Api(
     name="/v2/embed",
     envelope=envelopes.openai,
-    content=_FIELDS,
-    answer=("embeddings",),
+    text_fields=_FIELDS,
+    answer_keys=("embeddings",),
     usage_key="billed_units",
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from admission.apis.reading import integer
 from admission.core.errors import Code, Refusal, uncountable
-from admission.core.inputs import Truncation
+from admission.core.inputs import Slicing, Truncation
 from admission.core.jsonbody import JsonObject
 from admission.counting.prompts import Prompt, characters
 from admission.counting.switches import check_switches
@@ -17,8 +17,8 @@ def truncation(body: JsonObject, prompts: Sequence[Prompt]) -> Truncation | None
         return None
     if body.get("truncation_side") is None:
         return Truncation("truncate_prompt_tokens", keep)
-    longest = max(map(characters, prompts))
-    return Truncation("truncate_prompt_tokens", keep, ("truncation_side", longest))
+    slicing = Slicing("truncation_side", max(map(characters, prompts)))
+    return Truncation("truncate_prompt_tokens", keep, slicing)
 
 
 def switches_off(body: JsonObject) -> dict[str, object]:

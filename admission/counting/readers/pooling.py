@@ -61,3 +61,4 @@ def padding_slack(body: JsonObject) -> Slack | None:
 
 CLASSIFY_API = replace(EMBEDDINGS, name="/classify")
 POOLING_API = replace(EMBEDDINGS, name="/pooling", sample=None)
+APIS = (EMBEDDINGS, POOLING_API, CLASSIFY_API)

@@ -5,11 +5,11 @@ from typing import Any
 
 from admission.apis import envelopes
 from admission.apis.reading import integer, texts
+from admission.core.api import Api
 from admission.core.errors import invalid, uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
-from admission.core.server import Api
 from admission.counting.prompts import Text
 from admission.counting.readers.fields import switches_off, truncation
 from admission.counting.readers.pooling import padding_slack
@@ -42,6 +42,11 @@ class Scoring:
     queries: Side
     documents: Side
     template_kwargs: JsonObject
+
+    @property
+    def empty_documents(self) -> list[bool]:
+        """Whether each document is empty."""
+        return [not text for text in self.documents.texts]
 
 
 def read_rerank(body: JsonObject) -> Job[Scoring]:
@@ -92,11 +97,11 @@ def _side(body: JsonObject, field: str, cut_by: str) -> Side:
 RERANK_API = Api(
     name="/rerank",
     envelope=envelopes.openai,
-    answer=("results", "data"),
-    content=(*RERANK_SHAPE, "instruction"),
+    answer_keys=("results", "data"),
+    text_fields=(*RERANK_SHAPE, "instruction"),
 )
 SCORE_API = replace(
     RERANK_API,
     name="/score",
-    content=(*(field for shape in SCORE_SHAPES for field in shape), "instruction"),
+    text_fields=(*(field for shape in SCORE_SHAPES for field in shape), "instruction"),
 )

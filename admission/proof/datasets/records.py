@@ -78,7 +78,7 @@ class Reading:
         except Refusal as fault:
             return Record(number, found, fault=fault.detached())
         api = known_api(path)
-        content = api.content if api else tuple(body)
+        content = api.text_fields if api else tuple(body)
         unread |= {name: value for name, value in body.items() if name not in content}
         given = [body[name] for name in content if name in body]
         if given and _is_empty(given):
@@ -102,8 +102,8 @@ class Reading:
         text, used = made
         path = self.route or shapes.CHAT
         api = known_api(path)
-        fields = [name for name in api.content if name in _CARRIERS] if api else ["messages"]
-        if not fields or "questions" in (api.content if api else ()):
+        fields = [name for name in api.text_fields if name in _CARRIERS] if api else ["messages"]
+        if not fields or "questions" in (api.text_fields if api else ()):
             raise BadSetting(f"--template makes one text, and {path} takes more than that")
         carried = {"messages": [{"role": "user", "content": text}], "texts": [text]}.get(
             fields[0], text

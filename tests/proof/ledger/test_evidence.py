@@ -88,7 +88,7 @@ def _asking(*options):
     ids=range(5),
 )
 def test_all_that_the_model_reads_is_in_a_fingerprint(api, one, other):
-    assert fingerprints(one, api.content) != fingerprints(other, api.content)
+    assert fingerprints(one, api.text_fields) != fingerprints(other, api.text_fields)
 
 
 async def test_a_new_ledger_is_private(serve, vllm, tmp_path):
