@@ -95,10 +95,11 @@ def _opencode(seat: Seat) -> SetUp:
         "options": {"baseURL": f"{seat.url}/v1", "apiKey": "{env:PROXY_API_KEY}"},
         "models": {seat.model: {"limit": {"context": seat.window, "output": seat.output}}},
     }
-    models = dict.fromkeys(("model", "small_model"), f"admission/{seat.model}")
-    return [], {
-        "OPENCODE_CONFIG_CONTENT": json.dumps(models | {"provider": {"admission": provider}})
-    }
+    model = f"admission/{seat.model}"
+    config = {"model": model, "small_model": model, "provider": {"admission": provider}}
+    if Extra.KEPT_TURNS in seat.unseen:
+        config["compaction"] = {"tail_turns": 0}
+    return [], {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
 
 
 def _aider(seat: Seat) -> SetUp:

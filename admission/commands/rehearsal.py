@@ -18,6 +18,9 @@ class Extra(Enum):
 
     IMAGES = auto()
     NAMESPACES = auto()
+    # The latest turns, kept word for word after a summary of the rest. Two turns of the assistant's
+    # then follow each other, and Ollama drops the calls of the second.
+    KEPT_TURNS = auto()
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ def _chatting(*, with_tools: bool) -> Rehearsal:
     rest = {"tools": [{"type": "function", "function": _SHELL_FUNCTION}], "max_tokens": 1}
     first_turn = {"messages": [told, _TASK], **rest}
     later_turn = {"messages": [told, _TASK, calling, result], **rest}
-    return Rehearsal(CHAT, [first_turn, later_turn])
+    summary = {"role": "assistant", "content": "So far, nothing."}
+    after_a_summary = {"messages": [told, _TASK, summary, calling, result], **rest}
+    return Rehearsal(CHAT, [first_turn, later_turn], {Extra.KEPT_TURNS: after_a_summary})
 
 
 CODEX = _codex()

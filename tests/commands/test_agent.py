@@ -160,6 +160,26 @@ def test_what_the_model_would_not_see_is_switched_off_unless_it_is_allowed(
     assert setting not in arguments("--allow-unread", place)
 
 
+def merges_turns(messages, tools):
+    """As Ollama does, it keeps only the content of a turn that has the role of the one before."""
+    merged = [
+        message | {"tool_calls": None} if message["role"] == before["role"] else message
+        for before, message in zip([{"role": None}, *messages], messages, strict=False)
+    ]
+    return prints_everything(merged, tools)
+
+
+@pytest.mark.parametrize(
+    ("template", "keeps_no_turn"), [(merges_turns, True), (prints_everything, False)]
+)
+def test_opencode_keeps_no_turn_after_a_summary_where_its_calls_would_be_lost(
+    start, agent_env, template, keeps_no_turn
+):
+    flags = start.server(Ollama(32768, template)).flags
+    done = run("run", "--agent", *flags, "--", "opencode", env=agent_env)
+    assert (done.returncode, '"tail_turns": 0' in done.stdout) == (5, keeps_no_turn)
+
+
 def rejects_tools(messages, tools):
     if tools:
         raise Rejected("smol does not support tools")
