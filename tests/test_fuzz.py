@@ -22,6 +22,7 @@ from admission.proof.datasets.records import Reading
 from admission.proof.ledger.findings import Report
 from admission.proof.ledger.outcomes import Outcomes
 from admission.proof.ledger.page import page
+from admission.server.searching import wordings
 from tests.apis.test_replies import REPLIES
 from tests.support import agents
 from tests.support.arbitrary import damaged
@@ -65,9 +66,7 @@ def saved(name, raw):
 def test_bodies(raw):
     with contextlib.suppress(Refusal):
         body = parse_object(raw)
-        assert len(fingerprint.fingerprints(body, FIELDS)) == len(
-            fingerprint.what_is_said(body, FIELDS)
-        )
+        assert len(fingerprint.fingerprints(body, FIELDS)) == len(wordings(body, FIELDS))
         for skeleton in skeletons(body, FIELDS[:5], Allowance()):
             assert len(skeleton.unread(skeleton.missing_from(""))) >= skeleton.marker_count
 

@@ -22,6 +22,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from admission.apis.fields import FIELDS, are_several, places_of_texts
 from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk
 from admission.core.errors import invalid
 from admission.core.job import Allowance
@@ -33,28 +34,7 @@ from admission.core.unread import Place, Unread
 _MARKER = re.compile(r"zq(\d{1,9})qz")
 _BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
 
-# A client may send these to any API, in the belief that the model will read them.
-_FIELDS = {
-    "system": Place.SYSTEM,
-    "instructions": Place.SYSTEM,
-    "tools": Place.TOOLS,
-    "functions": Place.TOOLS,
-    "documents": Place.DOCUMENTS,
-    "images": Place.IMAGES,
-    "suffix": Place.SUFFIX,
-}
-# Each of these gives the form of the answer, on some API or server.
-_SCHEMA_FIELDS = (
-    "response_format",
-    "text",
-    "format",
-    "output_config",
-    "output_format",
-    "structured_outputs",
-    "structural_tag",
-    "guided_json",
-    "json_schema",
-)
+_SHARED_FIELDS = {name for name, field in FIELDS.items() if field.may_stray}
 # These shape no prompt, and would make every request's skeleton a new one.
 _SAMPLING = re.compile(
     r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
@@ -134,7 +114,7 @@ def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> 
     without_shared = {
         key: value
         for key, value in body.items()
-        if key not in _FIELDS and not _SAMPLING.fullmatch(key)
+        if key not in _SHARED_FIELDS and not _SAMPLING.fullmatch(key)
     }
     for index, conversation in enumerate(body[batch_field]):
         rest = body if index == 0 else without_shared
@@ -156,11 +136,13 @@ def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | N
     markers = _Markers()
     walk = TextWalk(markers.mark)
     outline = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
-    for field, place in _places_of_fields(fields).items():
+    for field, place in places_of_texts(fields).items():
         value = outline.get(field)
         if not value:
             continue
-        if field in fields and _is_list_of_prompts(body, field):
+        # A chat's documents, and a prompt's images, all go in one prompt.
+        is_one_prompt = "messages" in body or field == "images"
+        if field in fields and are_several(value) and not is_one_prompt:
             value = value[:1]  # all are rendered alike
         outline[field] = walk.copy(value, place, (field,))
     for field in "tool_choice", "function_call":
@@ -177,20 +159,6 @@ def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | N
     ]
     digest = hashlib.sha256(shape_bytes).digest()
     return Skeleton(payload, digest, markers.count, marked, batch_index)
-
-
-def _places_of_fields(fields: Sequence[str]) -> dict[str, Place]:
-    places = dict.fromkeys(fields, Place.USER)
-    if "instruction" in places:
-        places["instruction"] = Place.INSTRUCTION
-    return places | _FIELDS | dict.fromkeys(_SCHEMA_FIELDS, Place.SCHEMA)
-
-
-def _is_list_of_prompts(body: JsonObject, field: str) -> bool:
-    value = body[field]
-    if field == "images" or "messages" in body:
-        return False
-    return isinstance(value, list) and not isinstance(value[0], dict)
 
 
 class _Markers:

@@ -1,12 +1,16 @@
 """Under `run --field`, find the record in each prompt as it passes. Only its digest is kept."""
 
-from contextlib import suppress
+from collections.abc import Collection
 from functools import partial
+from typing import Any, NamedTuple
 
-from admission.apis.fingerprint import Said, what_is_said
+from admission.apis import fields
+from admission.apis.fields import Pairs, Prompts, Questions
+from admission.apis.fingerprint import is_token_ids
 from admission.backends.routes import Route
 from admission.backends.tokens import Tokens
 from admission.core.errors import Refusal
+from admission.core.jsonbody import JsonObject
 from admission.counting.calls import map_bounded
 from admission.gate.request import Request
 from admission.proof.datasets.finder import RecordSearch, texts_of
@@ -14,25 +18,75 @@ from admission.proof.ledger.format import RecordMatch
 from admission.runtime import workers
 
 
+class Wording(NamedTuple):
+    """One prompt as its texts, or else as token ids."""
+
+    texts: list[Any]
+    token_ids: list[int] | None = None
+    # How many askings of its record it stands for. A decision's questions together are one.
+    weight: int = 1
+
+
 async def records_in(
-    finder: RecordSearch, tokens: Tokens, route: Route, request: Request
+    search: RecordSearch, tokens: Tokens, route: Route, request: Request
 ) -> list[RecordMatch]:
-    def read() -> list[RecordMatch | Said]:
+    """Give the record of each prompt of a request, or None for a prompt that has none."""
+
+    def search_the_texts() -> list[RecordMatch | Wording]:
+        """A prompt of token ids is left as it is, since it takes a call to decode."""
         body = route.parse(request.body, request.content_type)
-        prompts = what_is_said(body, route.api.text_fields)
-        return [one if one.ids else find(one) for one in prompts]
+        return [
+            wording if wording.token_ids else _record_in(wording, search)
+            for wording in wordings(body, route.api.text_fields)
+        ]
 
-    def find(prompt: Said) -> RecordMatch:
-        match = finder.owner(texts_of(prompt.texts))
-        return match and (*match, prompt.weight)
+    async def search_the_token_ids(result: RecordMatch | Wording) -> RecordMatch:
+        if not isinstance(result, Wording):
+            return result
+        text = await tokens.decode(result.token_ids or [], request.caller)
+        return await workers.run(len(text), partial(_record_in, Wording([text]), search))
 
-    async def decoded(prompt: RecordMatch | Said) -> RecordMatch:
-        if not isinstance(prompt, Said):
-            return prompt
-        text = await tokens.decode(prompt.ids, request.caller)
-        return await workers.run(len(text), partial(find, prompt._replace(texts=[text])))
+    try:
+        results = await workers.run(len(request.body), search_the_texts)
+        return await map_bounded(search_the_token_ids, results)
+    except Refusal:
+        return []  # the gate has its own word on such a request
 
-    with suppress(Refusal):  # the gate has its own word on such a request
-        prompts = await workers.run(len(request.body), read)
-        return await map_bounded(decoded, prompts)
-    return []
+
+def wordings(body: JsonObject, text_fields: Collection[str]) -> list[Wording]:
+    """Give the wording of each prompt, in the order of the fingerprints."""
+    match fields.split(body, text_fields):
+        case Questions(questions, _, shared):
+            return [
+                Wording([shared, question], weight=1 if index == 0 else 0)
+                for index, question in enumerate(questions)
+            ]
+        case Pairs(queries, documents, _):
+            return [
+                Wording([queries[index % len(queries)], document])
+                for index, document in enumerate(documents)
+            ]
+        case Prompts(prompts, shared):
+            return [_wording_of(prompt, shared) for prompt in prompts]
+
+
+def _wording_of(prompt: Any, shared: JsonObject) -> Wording:
+    if is_token_ids(prompt):
+        return Wording([], prompt)
+    return Wording([shared, _without_labels(prompt)])
+
+
+def _without_labels(value: Any) -> Any:
+    """Leave out the roles and types, which would stand between the parts of a text."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "type")]
+    if isinstance(value, list):
+        return [_without_labels(item) for item in value]
+    return value
+
+
+def _record_in(wording: Wording, search: RecordSearch) -> RecordMatch:
+    match = search.owner(texts_of(wording.texts))
+    if match is None:
+        return None
+    return match.digest, match.share, wording.weight
