@@ -1,8 +1,10 @@
 """Calls to a server that are made in order to count, and whose fault it is when one fails."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeGuard, TypeVar
+
+import aiometer
 
 from admission.core.errors import Code, Refusal, count_failed
 from admission.core.job import Caller
@@ -72,20 +74,20 @@ class CountingCalls:
 async def map_bounded(
     work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
 ) -> list[Result]:
-    results: dict[int, Result] = {}
-    remaining = enumerate(items)
-
-    async def take_turns() -> None:
-        for index, item in remaining:
-            results[index] = await work(item)
-
+    """Await `work` on each item, a few at a time. The first failure ends them all."""
+    if len(items) <= 1:  # most requests have one prompt, and need no tasks
+        return [await work(item) for item in items]
+    calls = [partial(work, item) for item in items]
     try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(_CALLS_AT_ONCE, len(items))):
-                group.create_task(take_turns())
+        return await aiometer.run_all(calls, max_at_once=_CALLS_AT_ONCE)
     except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [results[index] for index in range(len(items))]
+        raise _first_of(failures) from None
+
+
+def _first_of(failure: Exception) -> Exception:
+    while isinstance(failure, ExceptionGroup):
+        failure = failure.exceptions[0]
+    return failure
 
 
 def are_ids(value: object) -> TypeGuard[list[int]]:
