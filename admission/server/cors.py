@@ -1,5 +1,7 @@
 """Let a web page read the proxy's own replies exactly where the server would let it read its."""
 
+from collections.abc import MutableMapping
+
 from aiohttp import web
 from cachetools import LRUCache, TTLCache
 from multidict import CIMultiDictProxy
@@ -32,7 +34,9 @@ class Cors:
     def __init__(self, client: Client) -> None:
         self._client = client
         # Both are by the server and the page's origin.
-        self._fresh = TTLCache[tuple[str, str], Grants](_MOST_REMEMBERED, _FRESH_SECONDS)
+        self._fresh: MutableMapping[tuple[str, str], Grants] = TTLCache(
+            _MOST_REMEMBERED, _FRESH_SECONDS
+        )
         self._latest = LRUCache[tuple[str, str], Grants](_MOST_REMEMBERED)
 
     async def share(
