@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # The servers tokenize on a thread or two, so more calls at once would only queue there.
-_CALLS_AT_ONCE = 8
+CALLS_AT_ONCE = 8
 
 
 class TooLongToCount(Exception):
@@ -79,7 +79,7 @@ async def map_bounded(
         return [await work(item) for item in items]
     calls = [partial(work, item) for item in items]
     try:
-        return await aiometer.run_all(calls, max_at_once=_CALLS_AT_ONCE)
+        return await aiometer.run_all(calls, max_at_once=CALLS_AT_ONCE)
     except ExceptionGroup as failures:
         raise _first_of(failures) from None
 

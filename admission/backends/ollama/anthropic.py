@@ -2,90 +2,102 @@
 
 from typing import Any
 
-from admission.apis.reading import in_the_form_of, objects
+from admission.apis.reading import in_the_form_of, objects, text_or_empty
 from admission.backends.ollama.fields import fields
 from admission.backends.ollama.native import Native, generation, output_limit
-from admission.backends.ollama.openai import tool_call
+from admission.backends.ollama.restating import tool_call
 from admission.core.errors import uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 
-_EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
+_THINK_OF_EFFORT = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
 
 
 def read(body: JsonObject) -> Job[Native]:
+    """Read a request to /v1/messages."""
     with in_the_form_of("Messages", "messages"):
-        turns = [_turn(fields(turn)) for turn in objects(body.get("messages"), "messages")]
-        system = _text(body.get("system"))
-        made = [{"role": "system", "content": system}] if system else []
-        made += [one for turn in turns for one in _messages(turn)]
+        turns = objects(body.get("messages"), "messages")
+        messages = []
+        if system := _text(body.get("system")):
+            messages.append({"role": "system", "content": system})
+        for turn in map(fields, turns):
+            messages += _messages(turn["role"].lower(), _blocks(turn.get("content")))
         tools = [_tool(fields(tool)) for tool in body.get("tools") or ()]
-        request = {
-            "model": body.get("model"),
-            "messages": made,
-            "tools": tools or None,
-            **_think(body),
-        }
+        request = {"model": body.get("model"), "messages": messages, "tools": tools or None}
+        request |= _think_field(body)
     ask = output_limit("max_tokens", body.get("max_tokens"))
     return generation("/api/chat", request, "messages", ask, think_is_a_wish=True)
 
 
-def _turn(turn: JsonObject) -> JsonObject:
-    content = turn.get("content")
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return {"role": turn["role"].lower(), "content": [fields(block) for block in blocks or ()]}
+def _blocks(content: Any) -> list[JsonObject]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [fields(block) for block in content or ()]
 
 
-def _messages(turn: JsonObject) -> list[JsonObject]:
-    def of_type(kind: str) -> list[JsonObject]:
-        return [block for block in turn["content"] if block["type"] == kind]
-
-    thoughts = [
-        block["thinking"] for block in of_type("thinking") if block.get("thinking") is not None
-    ]
-    said = {
-        "content": _text(turn["content"]),
-        "images": _images(turn["content"]),
-        "thinking": "".join(thoughts[-1:]),
-        "tool_calls": [
-            tool_call(block.get("id"), block.get("name"), block.get("input") or {})
-            for block in of_type("tool_use")
-        ],
+def _messages(role: str, blocks: list[JsonObject]) -> list[JsonObject]:
+    """Give one message for a turn's own content, and one for each tool result in it."""
+    last_thought = ""
+    calls = []
+    results = []
+    for block in blocks:
+        if block["type"] == "thinking" and block.get("thinking") is not None:
+            last_thought = text_or_empty(block["thinking"])
+        elif block["type"] == "tool_use":
+            calls.append(tool_call(block.get("id"), block.get("name"), block.get("input") or {}))
+        elif block["type"] == "tool_result":
+            results.append(_tool_result(block))
+    own = {
+        "content": _text(blocks),
+        "images": _images(blocks),
+        "thinking": last_thought,
+        "tool_calls": calls,
     }
-    own = [{"role": turn["role"], **said}] if any(said.values()) else []
-    results = [
-        {
-            "role": "tool",
-            "content": _text(one.get("content")),
-            "images": _images(one.get("content")),
-            "tool_call_id": one.get("tool_use_id"),
-        }
-        for one in of_type("tool_result")
-    ]
-    return results + own if turn["role"] == "user" else own + results
+    if not any(own.values()):
+        return results
+    message = {"role": role, **own}
+    if role == "user":
+        return [*results, message]
+    return [message, *results]
+
+
+def _tool_result(block: JsonObject) -> JsonObject:
+    return {
+        "role": "tool",
+        "content": _text(block.get("content")),
+        "images": _images(block.get("content")),
+        "tool_call_id": block.get("tool_use_id"),
+    }
 
 
 def _text(content: Any) -> str:
     if not isinstance(content, list):
-        return "" + (content or "")
+        return text_or_empty(content)
     return "".join(block.get("text") or "" for block in content if block["type"] == "text")
 
 
 def _images(content: Any) -> list[Any]:
-    blocks = content if isinstance(content, list) else ()
-    return [fields(one["source"])["data"] for one in blocks if one["type"] == "image"]
+    if not isinstance(content, list):
+        return []
+    return [fields(block["source"])["data"] for block in content if block["type"] == "image"]
 
 
 def _tool(tool: JsonObject) -> JsonObject:
     if (tool.get("type") or "").startswith("web_search"):
         raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
-    function = {"name": tool.get("name"), "description": tool.get("description")}
-    return {"type": "function", "function": {**function, "parameters": tool.get("input_schema")}}
+    function = {
+        "name": tool.get("name"),
+        "description": tool.get("description"),
+        "parameters": tool.get("input_schema"),
+    }
+    return {"type": "function", "function": function}
 
 
-def _think(body: JsonObject) -> JsonObject:
+def _think_field(body: JsonObject) -> JsonObject:
     switch = fields(body.get("thinking")).get("type")
     if switch in ("enabled", "disabled"):
         return {"think": switch == "enabled"}
     effort = (fields(body.get("output_config")).get("effort") or "").strip().lower()
-    return {"think": _EFFORTS[effort]} if effort in _EFFORTS else {}
+    if effort in _THINK_OF_EFFORT:
+        return {"think": _THINK_OF_EFFORT[effort]}
+    return {}

@@ -1,39 +1,56 @@
-"""The preflight of an embedding does the whole work, so the answer is made of its results."""
+"""The preflight of an embedding does the whole work, so the answer is made of its results.
+
+Each vector stays as the JSON text that it came in, which takes far less memory than its floats.
+"""
 
 import base64
 import json
 from array import array
+from collections.abc import Iterable, Sequence
 
+from admission.backends.ollama.encoded import merged
 from admission.core.jsonbody import JsonObject, encode
 
 
 def packed(reply: JsonObject) -> JsonObject:
-    """With its one vector as JSON, which takes far less memory than a list of floats."""
+    """Give the reply for one text, with its vector encoded."""
     (vector,) = reply.get("embeddings") or [[]]
+    # Go leaves out a count of 0, which only an empty text can have.
     return {"prompt_eval_count": 0, **reply, "embeddings": encode(vector)}
 
 
-def as_native(replies: list[JsonObject], model: str | None) -> bytes:
-    times = {
-        name: max(one.get(name, 0) for one in replies)
-        for name in ("total_duration", "load_duration")
+def as_native(replies: Sequence[JsonObject], model: str | None) -> bytes:
+    """Make the reply of /api/embed."""
+    vectors = _list_of(reply["embeddings"] for reply in replies)
+    figures = {
+        "total_duration": max(reply.get("total_duration", 0) for reply in replies),
+        "load_duration": max(reply.get("load_duration", 0) for reply in replies),
+        "prompt_eval_count": _tokens(replies),
     }
-    rest = encode(times | {"prompt_eval_count": _tokens(replies)})
-    vectors = b",".join(reply["embeddings"] for reply in replies)
-    return b'{"model":%s,"embeddings":[%s],%s' % (encode(model), vectors, rest[1:])
+    return merged(encode({"model": model}), b'{"embeddings":%s}' % vectors, encode(figures))
 
 
-def as_openai(replies: list[JsonObject], model: str | None, *, in_base64: bool) -> bytes:
-    vectors = (_base64(one["embeddings"]) if in_base64 else one["embeddings"] for one in replies)
-    item = b'{"object":"embedding","embedding":%s,"index":%d}'
-    data = b",".join(item % (vector, index) for index, vector in enumerate(vectors))
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), _tokens(replies))
-    return b'{"object":"list","data":[%s],%s' % (data, encode({"model": model, "usage": usage})[1:])
+def as_openai(replies: Sequence[JsonObject], model: str | None, *, in_base64: bool) -> bytes:
+    """Make the reply of /v1/embeddings."""
+    items = []
+    for index, reply in enumerate(replies):
+        vector = reply["embeddings"]
+        if in_base64:
+            vector = _in_base64(vector)
+        items.append(b'{"object":"embedding","embedding":%s,"index":%d}' % (vector, index))
+    tokens = _tokens(replies)
+    rest = {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    return merged(b'{"object":"list","data":%s}' % _list_of(items), encode(rest))
 
 
-def _tokens(replies: list[JsonObject]) -> int:
+def _list_of(encoded_items: Iterable[bytes]) -> bytes:
+    return b"[" + b",".join(encoded_items) + b"]"
+
+
+def _tokens(replies: Sequence[JsonObject]) -> int:
     return sum(reply["prompt_eval_count"] for reply in replies)
 
 
-def _base64(vector: bytes) -> bytes:
-    return b'"%s"' % base64.b64encode(array("f", json.loads(vector)).tobytes())
+def _in_base64(vector: bytes) -> bytes:
+    floats = array("f", json.loads(vector))
+    return encode(base64.b64encode(floats.tobytes()).decode())

@@ -12,22 +12,25 @@ _LOWER = {**{code: code + 32 for code in range(65, 91)}, 0x17F: ord("s"), 0x212A
 
 def parse_as_go(raw: bytes) -> JsonObject:
     """Parse a request's body."""
-    return fields(parse_object(raw, _in_order))
+    return fields(parse_object(raw, _object_of))
 
 
 def fields(value: JsonObject | None) -> JsonObject:
-    """An object that Ollama reads into a struct. The keys of a map, as in `options`, keep case."""
-    return _in_order((key.translate(_LOWER), item) for key, item in (value or {}).items())
+    """Read an object as Go reads one into a struct. A map's keys, as in `options`, keep case."""
+    return _object_of((key.translate(_LOWER), item) for key, item in (value or {}).items())
 
 
-def _in_order(pairs: Iterable[tuple[str, Any]]) -> JsonObject:
-    made: JsonObject = {}
+def _object_of(pairs: Iterable[tuple[str, Any]]) -> JsonObject:
+    result: JsonObject = {}
     for key, value in pairs:
-        made[key] = _laid_over(made.pop(key), value, key) if key in made else value
-    return made
+        if key in result:
+            value = _laid_over(result.pop(key), value, key)
+        result[key] = value
+    return result
 
 
 def _laid_over(first: Any, second: Any, key: str) -> Any:
+    """Give what Go makes of a field that is given twice."""
     if second is None and isinstance(first, str):
         return first
     if isinstance(first, dict) and isinstance(second, dict):

@@ -1,4 +1,9 @@
-"""Ollama's models, and the context length that each request will run with."""
+"""Ollama's models, and the context length that each request will run with.
+
+A request's own `num_ctx` comes first, then the Modelfile's, and then the server's default. No route
+gives that default. It shows only in /api/ps, once a request with no length of its own has loaded
+the model.
+"""
 
 import json
 import math
@@ -12,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from admission.backends.ollama.turns import Turn, Turns
-from admission.backends.probe import Site
+from admission.backends.probe import Site, Version
 from admission.core.errors import not_ready, uncountable
 from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
@@ -20,11 +25,15 @@ from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, Window
 from admission.counting.calls import CountingCalls
 
+# Has a model loaded, with the options of the request in hand.
 Load = Callable[[], Awaitable[object]]
 
+# Ollama raises a shorter context to these.
+_LEAST_CONTEXT = 4
+LEAST_FOR_VISION = 2048
 _DEFAULT_PARTS = re.compile(r"^(?:https?://)?(?:registry\.ollama\.ai/)?(?:library/)?")
-_LEAST_CONTEXT, LEAST_FOR_VISION = 4, 2048
-_READINGS = 4
+_PARAMETER = re.compile(r"(?m)^(num_ctx|num_predict|num_batch)\s+([1-9]\d*)\s*$")
+_MOST_READINGS = 4
 _LLAMA_CPP_FROM = (0, 30)
 _EMBEDDING_BATCH = 2048
 # Only a model that pools by its last token can take an input in several batches.
@@ -33,138 +42,174 @@ _POOLS_LAST = 3
 
 @dataclass(frozen=True)
 class Model:
+    """What /api/show says of a model."""
+
     # It changes with the Modelfile.
     digest: str | None
-    trained: int
+    # The context length that it was trained for.
+    trained_len: int
     num_ctx: int | None
     num_predict: int | None
     capabilities: tuple[str, ...]
     details: Any
     # It cannot reuse its cache for the very prompt that it has just read.
-    reads_again: bool
+    cannot_step_back: bool
     # The most that it embeds, if an input must fit in one batch and the request sets no other.
     num_batch: int | None
 
-    def length(self, asked: int) -> int:
+    def length_for(self, num_ctx: int) -> int:
+        """Give the context length that it runs with, when it is asked for `num_ctx`."""
         least = LEAST_FOR_VISION if "vision" in self.capabilities else _LEAST_CONTEXT
-        return min(max(asked, least), self.trained)
+        return min(max(num_ctx, least), self.trained_len)
 
 
 class Models:
-    def __init__(self, calls: CountingCalls, site: Site, version: tuple[int, ...]) -> None:
+    """The models of one server."""
+
+    def __init__(self, calls: CountingCalls, site: Site, version: Version) -> None:
         self.calls = calls
-        self._has_own_engine = version < _LLAMA_CPP_FROM
         # Each is kept under a model's digest, which changes whenever the model does.
         self.facts = Facts(seconds=LASTING)
         self._site = site
+        self._has_own_engine = version < _LLAMA_CPP_FROM
         self._turns = Turns()
         # How many requests in progress have each length of their own, and when the last ended.
-        self._using = Counter[int]()
+        self._lengths_in_use = Counter[int]()
         self._last_used = Facts(seconds=LASTING)
         # The length that the server last gave each model that has none of its own.
         self._defaults = Facts(seconds=LASTING)
         self._latest_default: int | None = None
 
     async def find(self, caller: Caller) -> Model:
+        """Give the model that the caller names."""
         digest = await self._digest(caller)
         ask = partial(self._read_modelfile, digest, caller)
-        return await (self.facts.learn(digest, ask) if digest else ask())
+        if digest is None:
+            return await ask()  # it is not listed, so the server will say what is wrong
+        return await self.facts.learn(digest, ask)
 
     async def check_same(self, model: Model, caller: Caller) -> None:
+        """Raise if the caller's name for a model has come to mean another."""
         if await self._digest(caller) != model.digest:
             raise not_ready("the model was replaced while this request was counted")
 
     def turn(self, caller: Caller) -> AbstractAsyncContextManager[Turn]:
+        """Wait for the caller's turn at its model."""
         return self._turns.take(_full_name(caller.model or ""), caller)
 
     async def length_of(self, name: str) -> int | None:
-        """As far as that can be told without loading the model."""
+        """Give a model's context length, as far as that can be told without loading it."""
         model = await self.find(Caller(name))
-        return (asked := model.num_ctx or self._latest_default) and model.length(asked)
+        num_ctx = model.num_ctx or self._latest_default
+        return model.length_for(num_ctx) if num_ctx else None
 
-    def prepare(
-        self, model: Model, num_ctx: int | None, load: Load, caller: Caller, has_options: bool
+    def expect_run(
+        self, model: Model, num_ctx: int | None, load: Load, caller: Caller, *, has_options: bool
     ) -> Callable[[], Awaitable[Window]]:
-        """Call it before the preflight, and its result after. `load` loads the model again."""
-        asked, since = model.num_ctx if num_ctx is None else num_ctx, time.monotonic()
-        if own := asked is not None and model.length(asked):
-            self._using[own] += 1
-            caller.lifetime.callback(self._release, own)
+        """Note that a preflight is about to run. It gives what reads the window afterwards."""
+        started = time.monotonic()
+        if num_ctx is None:
+            num_ctx = model.num_ctx
+        own_length = None
+        if num_ctx is not None:
+            own_length = model.length_for(num_ctx)
+            self._lengths_in_use[own_length] += 1
+            caller.lifetime.callback(self._release, own_length)
 
-        async def window() -> Window:
-            length = own or await self._default(model, load, caller, since)
-            if not (length := length or self._site.settings.max_model_len):
+        async def read_window() -> Window:
+            length = (
+                own_length
+                or await self._default_length(model, load, caller, started)
+                or self._site.settings.max_model_len
+            )
+            if not length:
                 why = "the server unloads it before its length can be read; pass --max-model-len"
                 raise uncountable("model", why)
-            length, advice = (
-                min(length, model.trained),
-                partial(advice_on_length, model, has_options),
+            return Window(
+                min(length, model.trained_len),
+                default_output=model.num_predict,
+                advice=partial(advice_on_length, model, has_options),
             )
-            return Window(length, default_output=model.num_predict, advice=advice)
 
-        return window
+        return read_window
 
     def _release(self, length: int) -> None:
-        self._using -= Counter([length])
+        self._lengths_in_use -= Counter([length])
         self._last_used.put(length, time.monotonic())
 
     async def _digest(self, caller: Caller) -> str | None:
         name = _full_name(caller.model or "")
-        listed = _entries(await self.calls.ask("/api/tags", None, caller))
-        entry = next((one for one in listed if _full_name(str(one.get("name"))) == name), {})
+        listed = _named(name, _entries(await self.calls.ask("/api/tags", None, caller)))
+        entry = listed[0] if listed else {}
         if entry.get("remote_host") or name.endswith((":cloud", "-cloud")):
             raise uncountable("model", "it runs on another server, which may cut what it is sent")
         return str(entry["digest"]) if "digest" in entry else None
 
     async def _read_modelfile(self, digest: str | None, caller: Caller) -> Model:
         shown = await self.calls.ask("/api/show", encode({"model": caller.model}), caller)
-        info, parameters = shown.get("model_info") or {}, str(shown.get("parameters") or "")
-        found = dict(
-            re.findall(r"(?m)^(num_ctx|num_predict|num_batch)\s+([1-9]\d*)\s*$", parameters)
-        )
+        lines = _PARAMETER.findall(str(shown.get("parameters") or ""))
+        parameters = {name: int(value) for name, value in lines}
+        info = shown.get("model_info") or {}
         architecture = info.get("general.architecture")
-        pools_whole = info.get(f"{architecture}.pooling_type", _POOLS_LAST) != _POOLS_LAST
-        batch = int(found.get("num_batch", _EMBEDDING_BATCH))
+        has_sliding_window = f"{architecture}.attention.sliding_window" in info
+        needs_one_batch = info.get(f"{architecture}.pooling_type", _POOLS_LAST) != _POOLS_LAST
+        num_batch = None
+        if needs_one_batch and not self._has_own_engine:
+            num_batch = parameters.get("num_batch", _EMBEDDING_BATCH)
         return Model(
             digest,
-            info.get(f"{architecture}.context_length") or UNLIMITED,
-            int(found.get("num_ctx", 0)) or None,
-            int(found.get("num_predict", 0)) or None,
-            tuple(shown.get("capabilities") or ()),
-            shown.get("details"),
-            self._has_own_engine and f"{architecture}.attention.sliding_window" in info,
-            batch if pools_whole and not self._has_own_engine else None,
+            trained_len=info.get(f"{architecture}.context_length") or UNLIMITED,
+            num_ctx=parameters.get("num_ctx"),
+            num_predict=parameters.get("num_predict"),
+            capabilities=tuple(shown.get("capabilities") or ()),
+            details=shown.get("details"),
+            cannot_step_back=self._has_own_engine and has_sliding_window,
+            num_batch=num_batch,
         )
 
-    async def _default(self, model: Model, load: Load, caller: Caller, since: float) -> int | None:
-        """/api/ps gives the length as the latest request set it, which may be another client's.
+    async def _default_length(
+        self, model: Model, load: Load, caller: Caller, started: float
+    ) -> int | None:
+        """Read the server's default length from /api/ps.
 
-        A new length is believed once it has been read twice, unless a request that asked for it
-        has run `since` this one began. Failing that, the least that is known is the safest.
+        That shows the length as the latest request set it, which may be another client's own. So a
+        new length is believed only once it has been read twice, with a load in between, and if no
+        request that asked for it has run since this one `started`.
         """
-        name, seen = _full_name(caller.model or ""), list[int]()
-        for _ in range(_READINGS):
+        name = _full_name(caller.model or "")
+        readings: list[int] = []
+        for _ in range(_MOST_READINGS):
             running = _entries(await self.calls.ask("/api/ps", None, caller))
-            if length := _running_length(running, name, model):
-                anothers = self._using[length] or self._last_used.get(length, -math.inf) > since
-                if length == self._defaults.get(name) or (length in seen and not anothers):
+            length = _running_length(running, name, model)
+            if length:
+                is_as_before = length == self._defaults.get(name)
+                is_confirmed = length in readings and not self._was_asked_for(length, started)
+                if is_as_before or is_confirmed:
                     self._defaults.put(name, length)
-                    self._latest_default = length if length < model.trained else None
+                    # A length that was lowered to suit this model says nothing of the others.
+                    self._latest_default = length if length < model.trained_len else None
                     return length
-                seen.append(length)
+                readings.append(length)
             await load()
-        return min(filter(None, (*seen, self._defaults.get(name))), default=None)
+        # Nothing was confirmed, so the least that is known is the safest.
+        if earlier := self._defaults.get(name):
+            readings.append(earlier)
+        return min(readings, default=None)
+
+    def _was_asked_for(self, length: int, since: float) -> bool:
+        return self._lengths_in_use[length] > 0 or self._last_used.get(length, -math.inf) > since
 
 
 def advice_on_length(
-    model: Model, has_options: bool, needed: int, names: Sequence[str] = ("num_ctx",)
+    model: Model, has_options: bool, needed: int, options: Sequence[str] = ("num_ctx",)
 ) -> str:
-    if needed > model.trained:
-        return f"The model was trained for {model.trained} tokens, so no setting would do."
+    """Say how to raise some options to `needed`. Only a native route `has_options`."""
+    if needed > model.trained_len:
+        return f"The model was trained for {model.trained_len} tokens, so no setting would do."
     if has_options:
-        change = f'send "options": {json.dumps(dict.fromkeys(names, needed))}'
-    elif model.num_ctx or "num_batch" in names:
-        lines = " and ".join(f"PARAMETER {name} {needed}" for name in names)
+        change = f'send "options": {json.dumps(dict.fromkeys(options, needed))}'
+    elif model.num_ctx or "num_batch" in options:
+        lines = " and ".join(f"PARAMETER {name} {needed}" for name in options)
         change = f"put {lines} in the model's Modelfile"
     else:
         change = f"start Ollama with OLLAMA_CONTEXT_LENGTH={needed}"
@@ -172,23 +217,29 @@ def advice_on_length(
 
 
 def _running_length(running: list[JsonObject], name: str, model: Model) -> int | None:
-    """Models that share their weights run as one, under the name that was loaded first."""
-
-    def weights(details: Any) -> list[Any]:
-        return [
-            (details or {}).get(key) for key in ("family", "parameter_size", "quantization_level")
-        ]
-
-    named = [one for one in running if _full_name(str(one.get("name"))) == name]
-    alike = [one for one in running if weights(one.get("details")) == weights(model.details)]
-    lengths = (one.get("context_length") for one in named or alike)
+    """Find a model in /api/ps. Those with the same weights run under the first one's name."""
+    entries = _named(name, running)
+    if not entries:
+        weights = _weights(model.details)
+        entries = [entry for entry in running if _weights(entry.get("details")) == weights]
+    lengths = [entry.get("context_length") for entry in entries]
     return min((length for length in lengths if isinstance(length, int) and length), default=None)
+
+
+def _weights(details: Any) -> list[Any]:
+    return [(details or {}).get(key) for key in ("family", "parameter_size", "quantization_level")]
 
 
 def _entries(reply: JsonObject) -> list[JsonObject]:
     return [entry for entry in reply.get("models") or () if isinstance(entry, dict)]
 
 
+def _named(name: str, entries: list[JsonObject]) -> list[JsonObject]:
+    return [entry for entry in entries if _full_name(str(entry.get("name"))) == name]
+
+
 def _full_name(name: str) -> str:
-    short = _DEFAULT_PARTS.sub("", name.strip().lower()).removesuffix(":local")
-    return short if ":" in short.rpartition("/")[2] else f"{short}:latest"
+    """Give a model's name in the one spelling that has a tag and no default registry."""
+    name = _DEFAULT_PARTS.sub("", name.strip().lower()).removesuffix(":local")
+    has_tag = ":" in name.rpartition("/")[2]
+    return name if has_tag else f"{name}:latest"

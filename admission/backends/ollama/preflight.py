@@ -1,211 +1,224 @@
-"""Count on Ollama by the request itself, with cutting off and one token of output.
+"""Count on Ollama with a *preflight*: a trial run of the request itself.
 
-The model keeps the prompt that the preflight read, so the real request does not read it again.
+Ollama has no route that counts. So the proxy sends it the request first with two changes: cutting
+is off, and only one token is to be generated. Then one of two things happens:
+
+    It answers    The reply's `prompt_eval_count` is the count. The model keeps the prompt in its
+                  cache, so the real request that follows does not read it again.
+    It rejects    The prompt is too long. Newer releases give its size in the error, and for older
+                  ones sizing.py finds that out.
+
+The context length is read after the trial run, since only a loaded model has one (models.py).
+Preflights for one model take turns, so that none empties the cache for another (turns.py).
+For an embedding the trial run is the whole work, and its result is the answer (embeddings.py).
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.backends.ollama import embeddings
+from admission.backends.ollama.encoded import merged
 from admission.backends.ollama.models import LEAST_FOR_VISION, Models, advice_on_length
 from admission.backends.ollama.native import Native, as_preflight
-from admission.backends.ollama.rendering import rendered_in
+from admission.backends.ollama.runner import Runner, TooLong
 from admission.backends.ollama.sizing import size_of
 from admission.core.count import Basis, Count
 from admission.core.endpoint import Measurement
-from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import InputLimit, Window
-from admission.counting.calls import map_bounded
+from admission.counting.calls import CALLS_AT_ONCE, map_bounded
 
-_TOO_LONG = re.compile(
-    r"exceeds? (?:the |model's |maximum |available )*context|exceed_context_size"
-)
-# From 0.30 the error has the sizes, in the words of whichever engine runs the model.
-_TRUE_SIZE = re.compile(r'(?:n_prompt_tokens\\?":\s*|input (?:length )?\()(\d+)')
-# Ollama answers these mistakes of a client's with a 500 or a 501.
-_CLIENTS_MISTAKE = re.compile(
-    r"must be of (?:type|an array)|^template: |invalid format|not support|image"
-)
 # A request with only these loads the model, and runs nothing.
 _LOADING_FIELDS = ("model", "options", "keep_alive", "shift", "stream")
 # When it drops messages, Ollama may take an image for this many tokens.
 _GUESS_PER_IMAGE = 768
 _ENDS_ON_A_LINE_BREAK = re.compile(r"[a-z]\n")
-_RENDER = b'"_debug_render_only":true'
-
-
-class _TooLong(Exception):
-    def __init__(self, index: int, complaint: str) -> None:
-        self.index = index
-        # It is 0 where the server did not say.
-        self.size = int(found[1]) if (found := _TRUE_SIZE.search(complaint)) else 0
+_CUTTING_ON = encode({"truncate": True})
 
 
 class Preflight:
-    def __init__(self, models: Models, job: Job[Native], caller: Caller) -> None:
-        self._models, self._calls, self._caller = models, models.calls, caller
-        first = as_preflight(job.prompts[0])
-        self._about = replace(job.prompts[0], request={})
-        self._path = self._about.path
-        # All the prompts share these fields, which are held once and joined to each as it is sent.
-        self._load = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
-        options = first.get("options") or {}
-        self._num_ctx, self._num_batch = (_number(options.get(k)) for k in ("num_ctx", "num_batch"))
-        self._think, self._has_format = first.get("think"), bool(first.get("format"))
-        self._inputs = [
-            encode({k: v for k, v in one.request.items() if k not in (*_LOADING_FIELDS, "think")})
-            for one in (
-                replace(one, request=one.request | {"truncate": False}) for one in job.prompts
-            )
-        ]
-        self.weight = sum(map(len, self._inputs)) + len(self._load) * min(len(self._inputs) + 1, 9)
-        caller.allowance.spend(len(self._load) * len(self._inputs))
+    """The trial run of one request. It keeps the request only as bytes."""
 
-    async def run(self) -> Measurement:
-        caller, models = self._caller, self._models
-        self._model = model = await models.find(caller)
-        load = partial(self._calls.ask, self._path, self._load, caller)
-        async with models.turn(caller) as turn:
-            read_window = models.prepare(model, self._num_ctx, load, caller, self._about.is_native)
-            try:
-                replies = await map_bounded(self._count, range(len(self._inputs)))
-            except _TooLong as too_long:
-                return await self._overflow(too_long, await read_window())
-            window = await read_window()
-            if self._path != "/api/embed":
-                turn.keep_for(replies[0])
-        await models.check_same(model, caller)
-        count = Count.of([reply["prompt_eval_count"] for reply in replies], Basis.SERVER)
-        if self._thinks_first:
-            # It prompts the model again, with its reasoning, and reports that longer prompt.
-            count = replace(
-                count, usage_range=range(count.total, max(window.model_len, count.total) + 1)
-            )
-            window = window._replace(generates_twice=True)
-        if await self._drops_messages(window):
-            window = _lowered(window, count.total, self._about.images)
-        answer = self._about.answer and self._about.answer(replies, caller.model)
-        return Measurement(count, window, template=model.digest, answer=answer)
+    def __init__(self, models: Models, job: Job[Native], caller: Caller) -> None:
+        self._models = models
+        self._caller = caller
+        # The prompts of one request differ only in their text, so the first stands for all.
+        self._native = replace(job.prompts[0], request={})
+        first = as_preflight(job.prompts[0])
+        options = first.get("options") or {}
+        self._num_ctx = _whole_number(options.get("num_ctx"))
+        self._num_batch = _whole_number(options.get("num_batch"))
+        self._think = first.get("think")
+        self._has_format = bool(first.get("format"))
+
+        # These are held once, and joined to each prompt as it is sent.
+        self._loading_fields = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
+        self._prompts = [_own_fields(prompt) for prompt in job.prompts]
+        caller.allowance.spend(len(self._loading_fields) * len(self._prompts))
 
     @property
-    def _thinks_first(self) -> bool:
-        can_think = "thinking" in self._model.capabilities and self._think is not False
-        return self._path == "/api/chat" and self._has_format and can_think
+    def weight(self) -> int:
+        """The bytes of memory that it holds."""
+        copies = 1 + min(len(self._prompts), CALLS_AT_ONCE)
+        return sum(map(len, self._prompts)) + copies * len(self._loading_fields)
 
-    def _payload(self, own: bytes, *more: bytes) -> bytes:
-        """Of two fields with one name, Ollama takes the later."""
-        thinks = self._think is not None and self._about.passes_think(self._think, self._model)
-        think = [b'"think":' + encode(self._think)] if thinks else []
-        return b"{%s}" % b",".join(filter(None, (self._load[1:-1], own[1:-1], *think, *more)))
+    async def run(self) -> Measurement:
+        """Make the trial run, and read the context length that it ran with."""
+        caller = self._caller
+        model = await self._models.find(caller)
+        runner = Runner(self._models, model, self._native.path, self._loading_fields, caller)
+        if self._think is not None and self._native.passes_think(self._think, model):
+            runner = replace(runner, further_fields=encode({"think": self._think}))
 
-    async def _count(self, index: int) -> JsonObject:
-        """A model that attends to a sliding window cannot step back in its cache, so after a whole
-        preflight it would read the prompt again. Its preflight leaves out the last line break.
+        async with self._models.turn(caller) as turn:
+            read_window = self._models.expect_run(
+                model, self._num_ctx, runner.load, caller, has_options=self._native.is_native
+            )
+            try:
+                indexes = range(len(self._prompts))
+                replies = await map_bounded(partial(self._run_one, runner), indexes)
+            except TooLong as too_long:
+                return await self._measure_too_long(runner, too_long, await read_window())
+            window = await read_window()
+            if not self._native.embeds:
+                turn.keep_for(replies[0])
+        await self._models.check_same(model, caller)
+        return await self._measure(runner, replies, window)
+
+    async def _run_one(self, runner: Runner, index: int) -> JsonObject:
+        prompt = self._prompts[index]
+        is_plain_text = not self._native.embeds and not self._native.images
+        if runner.model.cannot_step_back and is_plain_text:
+            reply = await _run_all_but_the_last_token(runner, prompt)
+            if reply:
+                return reply
+        return await runner.run(prompt, index)
+
+    async def _measure(
+        self, runner: Runner, replies: Sequence[JsonObject], window: Window
+    ) -> Measurement:
+        """Make the measurement of a request whose trial run was answered."""
+        count = Count.of([reply["prompt_eval_count"] for reply in replies], Basis.SERVER)
+        if self._thinks_then_answers(runner):
+            # It prompts the model again, with its reasoning, and reports that longer prompt.
+            most = max(window.model_len, count.total)
+            count = replace(count, usage_range=range(count.total, most + 1))
+            window = window._replace(generates_twice=True)
+        if await self._would_drop_messages(runner, window):
+            window = _below_where_it_drops(window, count.total, self._native.images)
+        answer = None
+        if self._native.make_answer:
+            answer = self._native.make_answer(replies, self._caller.model)
+        return Measurement(count, window, template=runner.model.digest, answer=answer)
+
+    def _thinks_then_answers(self, runner: Runner) -> bool:
+        """Whether Ollama runs the model twice, as it does for a thinking model and a `format`."""
+        will_think = "thinking" in runner.model.capabilities and self._think is not False
+        return self._native.path == "/api/chat" and self._has_format and will_think
+
+    async def _would_drop_messages(self, runner: Runner, window: Window) -> bool:
+        """Whether Ollama would drop old messages from a chat that in truth fits.
+
+        It decides by a guess at each image, and by a context length that it then raises to run.
         """
-        own, about = self._inputs[index], self._about
-        if self._model.reads_again and about.path != "/api/embed" and not about.images:
-            text = await self._rendered(own)
-            if _ENDS_ON_A_LINE_BREAK.match(text[-2:]) and await self._line_break_is_a_token():
-                with suppress(_TooLong):
-                    reply = await self._run_raw(text[:-1])
-                    return reply | {"prompt_eval_count": reply["prompt_eval_count"] + 1}
-        return await self._run(self._path, self._payload(own), index)
-
-    async def _line_break_is_a_token(self) -> bool:
-        async def ask() -> list[int]:
-            return [(await self._run_raw(text))["prompt_eval_count"] for text in ("a", "a\n")]
-
-        without, whole = await self._models.facts.learn(("break", self._model.digest), ask)
-        return whole == without + 1
-
-    async def _run_raw(self, text: str) -> JsonObject:
-        asked = encode({"prompt": text, "raw": True, "truncate": False})
-        return await self._run("/api/generate", b"%s,%s" % (self._load[:-1], asked[1:]))
-
-    async def _run(self, path: str, payload: bytes, index: int = 0) -> JsonObject:
-        calls = self._calls
-        answer = await calls.send(path, payload, self._caller)
-        said = answer.complaint[:500]
-        if answer.status in (400, 500) and _TOO_LONG.search(said):
-            raise _TooLong(index, said)
-        if answer.status >= 500 and _CLIENTS_MISTAKE.search(said):
-            raise invalid(f"The server rejects this request: {said}")
-        if answer.status == 500:
-            # Only the error of a request with no prompt is sure to be fit for the log.
-            loading = await calls.send(path, self._load, self._caller)
-            if loading.status == 500:
-                raise count_failed(f"the model does not load: {loading.complaint[:500]}")
-        if answer.status != 200:
-            raise calls.blame(path, answer, self._caller)
-        # Go leaves out a count of 0, which only an empty text to embed can have.
-        reply = embeddings.packed(answer.body) if path == "/api/embed" else answer.body
-        if not isinstance(reply.get("prompt_eval_count"), int):
-            raise calls.failed(path, "answered with no count")
-        return reply
-
-    async def _overflow(self, too_long: _TooLong, window: Window) -> Measurement:
-        size, own = too_long.size, self._inputs[too_long.index]
-        if size:  # the server's word stands, whatever length was read for it
-            window = window._replace(model_len=min(window.model_len, size))
-        elif self._path != "/api/embed":
-            text = await self._rendered(own)
-            size = await size_of(text, own, self._load, self._models, self._model, self._caller)
-        if size < window.model_len:
-            return self._unmeasured(too_long.index, window)
-        return Measurement(
-            replace(Count.lower_bound(size, too_long.index), basis=Basis.SERVER), window
-        )
-
-    def _unmeasured(self, index: int, window: Window) -> Measurement:
-        """With no size to go by, the advice errs high: a token has at least one byte."""
-        model, fits, names = self._model, window.model_len, ["num_ctx"]
-        enough = min(2 * fits if self._about.images else len(self._inputs[index]), model.trained)
-        if batch := self._path == "/api/embed" and model.num_batch:
-            names += ["num_batch"]
-            # The server has one error for both limits.
-            if (batch := self._num_batch or batch) < fits:
-                fits, window = (
-                    batch,
-                    window._replace(input_limit=InputLimit(batch, "the model's num_batch")),
-                )
-
-        def advise(needed: int) -> str:
-            return advice_on_length(model, self._about.is_native, max(needed, enough), names)
-
-        return Measurement(Count.lower_bound(fits + 1, index), window._replace(advice=advise))
-
-    async def _rendered(self, own: bytes, *more: bytes) -> str:
-        answer = await self._calls.send(
-            self._path, self._payload(own, _RENDER, *more), self._caller
-        )
-        return rendered_in(answer.body) or ""
-
-    async def _drops_messages(self, window: Window) -> bool:
-        """It drops them by a guess at each image, and by a length that it then raises to run."""
-        is_raised = "vision" in self._model.capabilities and window.model_len <= LEAST_FOR_VISION
-        if self._about.is_native or self._path == "/api/embed":
-            return False  # the request goes on with `truncate: false`
-        if not (self._about.images or is_raised):
+        if self._native.is_native or self._native.embeds:
+            return False  # the real request goes on with cutting off too
+        can_see = "vision" in runner.model.capabilities
+        length_was_raised = can_see and window.model_len <= LEAST_FOR_VISION
+        if not (self._native.images or length_was_raised):
             return False
-        (own,) = self._inputs
-        return await self._rendered(own) != await self._rendered(own, b'"truncate":true')
+        (prompt,) = self._prompts
+        return await runner.render(prompt) != await runner.render(merged(prompt, _CUTTING_ON))
+
+    async def _measure_too_long(
+        self, runner: Runner, too_long: TooLong, window: Window
+    ) -> Measurement:
+        """Make the measurement of a request whose trial run was rejected."""
+        size = too_long.size
+        if size:
+            # The server's word stands, whatever length was read for it.
+            window = window._replace(model_len=min(window.model_len, size))
+        elif not self._native.embeds:
+            size = await size_of(self._prompts[too_long.index], runner)
+        if size < window.model_len:
+            return self._measure_with_no_size(runner, too_long.index, window)
+        count = Count.lower_bound(size, too_long.index)
+        return Measurement(replace(count, basis=Basis.SERVER), window)
+
+    def _measure_with_no_size(self, runner: Runner, index: int, window: Window) -> Measurement:
+        """All that is known is that the prompt does not fit."""
+        model = runner.model
+        # The advice errs high: a token has at least one byte.
+        surely_enough = 2 * window.model_len if self._native.images else len(self._prompts[index])
+        surely_enough = min(surely_enough, model.trained_len)
+        options_to_raise = ["num_ctx"]
+        if self._native.embeds and model.num_batch:
+            # The server has one error for both limits.
+            options_to_raise.append("num_batch")
+            batch_size = self._num_batch or model.num_batch
+            if batch_size < window.model_len:
+                limit = InputLimit(batch_size, "the model's num_batch")
+                window = window._replace(input_limit=limit)
+
+        def advice(needed: int) -> str:
+            needed = max(needed, surely_enough)
+            return advice_on_length(model, self._native.is_native, needed, options_to_raise)
+
+        count = Count.lower_bound(window.longest_input + 1, index)
+        return Measurement(count, window._replace(advice=advice))
 
 
-def _lowered(window: Window, tokens: int, images: int) -> Window:
-    guessed, advise = _GUESS_PER_IMAGE * images, window.advice
-    name = "Ollama would drop old messages" + (
-        f", taking an image for {_GUESS_PER_IMAGE}" if images else ""
-    )
+def _own_fields(prompt: Native) -> bytes:
+    """Encode the fields that are one prompt's own, with cutting off."""
+    shared = (*_LOADING_FIELDS, "think")
+    own = {key: value for key, value in prompt.request.items() if key not in shared}
+    return encode(own | {"truncate": False})
+
+
+async def _run_all_but_the_last_token(runner: Runner, prompt: bytes) -> JsonObject | None:
+    """Make a trial run that leaves out the prompt's last line break, or give None if it cannot.
+
+    A model that attends to a sliding window cannot step back in its cache. After a trial run of
+    the whole prompt, the real request would have to read it all again.
+    """
+    text = await runner.render(prompt)
+    if not _ENDS_ON_A_LINE_BREAK.match(text[-2:]) or not await _line_break_is_a_token(runner):
+        return None
+    try:
+        reply = await runner.run_text(text[:-1])
+    except TooLong:
+        return None  # the whole prompt is run, so that the error is about that
+    return reply | {"prompt_eval_count": reply["prompt_eval_count"] + 1}
+
+
+async def _line_break_is_a_token(runner: Runner) -> bool:
+    async def tokens_in_a_line_break() -> int:
+        without = await runner.run_text("a")
+        with_break = await runner.run_text("a\n")
+        return int(with_break["prompt_eval_count"] - without["prompt_eval_count"])
+
+    key = "line break", runner.model.digest
+    return await runner.models.facts.learn(key, tokens_in_a_line_break) == 1
+
+
+def _below_where_it_drops(window: Window, tokens: int, images: int) -> Window:
+    """Lower a window so that a prompt of so many tokens and images is refused."""
+    guessed = _GUESS_PER_IMAGE * images
+    name = "Ollama would drop old messages"
+    if images:
+        name += f", taking an image for {_GUESS_PER_IMAGE}"
     fits = max(min(window.model_len - guessed, tokens - 1), 1)
-    return window._replace(
-        input_limit=InputLimit(fits, name), advice=advise and (lambda size: advise(size + guessed))
-    )
+
+    def advice(needed: int) -> str:
+        return window.advice(needed + guessed) if window.advice else ""
+
+    return window._replace(input_limit=InputLimit(fits, name), advice=advice)
 
 
-def _number(value: Any) -> int | None:
-    return int(value) if isinstance(value, int | float) and abs(value) < 2**31 else None
+def _whole_number(value: Any) -> int | None:
+    if isinstance(value, int | float) and abs(value) < 2**31:
+        return int(value)
+    return None

@@ -5,24 +5,40 @@ from admission.backends.ollama.native import Native, as_preflight
 from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject, encode
 
+RENDER_ONLY: JsonObject = {"_debug_render_only": True}
 
-async def render(models: Models, prompt: Native, caller: Caller) -> str:
+
+async def render(models: Models, skeleton: Native, caller: Caller) -> str:
+    """Give the text that a skeleton renders to."""
     model = await models.find(caller)
-    asked: JsonObject = as_preflight(prompt) | {"truncate": False, "_debug_render_only": True}
-    if not prompt.passes_think(asked.get("think"), model):
-        del asked["think"]
-    # A skeleton's images are markers, so they go in as text, if the model can see.
-    holders = [one for one in (asked, *(asked.get("messages") or ())) if isinstance(one, dict)]
-    for holder in holders[prompt.path == "/api/chat" :]:
-        images, field = holder.pop("images", None), "prompt" if holder is asked else "content"
-        if images and "vision" in model.capabilities:
-            holder[field] = f"{holder.get(field) or ''} {images}"
-    asked.pop("images", None)
-    if (text := rendered_in(await models.calls.ask(prompt.path, encode(asked), caller))) is None:
-        raise models.calls.failed(prompt.path, "did not render the prompt")
-    return text
+    request = as_preflight(skeleton) | {"truncate": False} | RENDER_ONLY
+    if not skeleton.passes_think(request.get("think"), model):
+        del request["think"]
+
+    can_see = "vision" in model.capabilities
+    if skeleton.path == "/api/chat":
+        request.pop("images", None)  # a chat's images are read only inside a message
+        for message in request["messages"]:
+            _images_as_text(message, "content", can_see)
+    else:
+        _images_as_text(request, "prompt", can_see)
+
+    rendered = rendered_in(await models.calls.ask(skeleton.path, encode(request), caller))
+    if rendered is None:
+        raise models.calls.failed(skeleton.path, "did not render the prompt")
+    return rendered
 
 
 def rendered_in(reply: JsonObject) -> str | None:
-    shown = reply.get("_debug_info")
-    return str(shown.get("rendered_template") or "") if isinstance(shown, dict) else None
+    """Give the rendered prompt in a reply, if it has one."""
+    debug_info = reply.get("_debug_info")
+    if not isinstance(debug_info, dict):
+        return None
+    return str(debug_info.get("rendered_template") or "")
+
+
+def _images_as_text(holder: JsonObject, text_field: str, can_see: bool) -> None:
+    """A skeleton's images are markers, so they go in as text, if the model can see."""
+    images = holder.pop("images", None)
+    if images and can_see:
+        holder[text_field] = f"{holder.get(text_field) or ''} {images}"

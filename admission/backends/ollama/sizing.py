@@ -1,47 +1,67 @@
-"""The size of a prompt that does not fit, which Ollama's error leaves out before 0.30."""
+"""The size of a prompt that does not fit, which Ollama's error leaves out before 0.30.
+
+The `context` that /api/generate returns lists a text's tokens uncut, but for any start token. The
+model tokenizes the texts between images apart, so their sizes and the images' add up.
+"""
 
 import re
+from functools import partial
 
-from admission.backends.ollama.models import Model, Models
-from admission.core.job import Caller
+from admission.backends.ollama.runner import Runner
 from admission.core.jsonbody import JsonObject, encode, object_or_empty
 from admission.runtime import workers
 
 _IMAGE = re.compile(r"\[img-(\d{1,9})\]")
 # It stops at once, and cuts the end, so that the window is the one that is cached.
-_STOP = b'"options":{"num_predict":2,"stop":[""],"num_keep":-1}'
+_STOP_AT_ONCE = {"options": {"num_predict": 2, "stop": [""], "num_keep": -1}}
 
 
-async def size_of(
-    text: str, request: bytes, load: bytes, models: Models, model: Model, caller: Caller
-) -> int:
-    """Of the `text` that a request renders to, or 0. It costs the reading of a whole window.
-
-    The `context` that /api/generate returns lists a text uncut, but for any start token. The model
-    tokenizes the texts between images apart, so their sizes and the images' add up.
-    """
-
-    async def generate(prompt: str, **more: object) -> JsonObject:
-        asked = encode({"prompt": prompt, **(more or {"template": "{{ .Prompt }}"})})
-        payload = b"{%s}" % b",".join((load[1:-1], asked[1:-1], _STOP))
-        return (await models.calls.send("/api/generate", payload, caller)).body
-
-    async def count_start_tokens() -> list[int]:
-        reply = await generate("a")
-        return [max((reply.get("prompt_eval_count") or 0) - len(reply.get("context") or ()), 0)]
-
-    images = await workers.run(len(request), lambda: _images_in(object_or_empty(request)))
-    pieces = _IMAGE.split(text) if images else [text]
-    if not text or len(pieces) > 2 * len(images) + 1:
+async def size_of(prompt: bytes, runner: Runner) -> int:
+    """Give a prompt's tokens, or 0 if they cannot be found. It costs the reading of a window."""
+    rendered = await runner.render(prompt)
+    images = await workers.run(len(prompt), partial(_images_in, prompt))
+    # Texts and the numbers of images take turns in this list.
+    pieces = _IMAGE.split(rendered) if images else [rendered]
+    texts = pieces[::2]
+    image_numbers = [int(number) for number in pieces[1::2]]
+    if not rendered or len(image_numbers) > len(images):
         return 0
-    sizes = [len((await generate(one)).get("context") or ()) for one in pieces[::2] if one]
-    (start,) = await models.facts.learn(("start", model.digest), count_start_tokens)
-    for number in map(int, pieces[1::2]):
-        reply = await generate("[img-0]", raw=True, truncate=False, images=images[number:][:1])
-        sizes.append(reply.get("prompt_eval_count", start) - start)
-    return start + sum(sizes) if all(sizes) else 0
+
+    sizes = [await _size_of_text(text, runner) for text in texts if text]
+    key = "start tokens", runner.model.digest
+    start_tokens = await runner.models.facts.learn(key, partial(_count_start_tokens, runner))
+    for number in image_numbers:
+        image = images[number : number + 1]
+        request = {"prompt": "[img-0]", "raw": True, "truncate": False, "images": image}
+        reply = await _generate(request, runner)
+        sizes.append(reply.get("prompt_eval_count", start_tokens) - start_tokens)
+    if 0 in sizes:
+        return 0  # one of those calls failed
+    return start_tokens + sum(sizes)
 
 
-def _images_in(request: JsonObject) -> list[object]:
+async def _size_of_text(text: str, runner: Runner) -> int:
+    reply = await _generate(_as_it_is(text), runner)
+    return len(reply.get("context") or ())
+
+
+async def _count_start_tokens(runner: Runner) -> int:
+    reply = await _generate(_as_it_is("a"), runner)
+    tokens_read = reply.get("prompt_eval_count") or 0
+    return max(tokens_read - len(reply.get("context") or ()), 0)
+
+
+def _as_it_is(text: str) -> JsonObject:
+    """Make a request with no template. `raw` would do that too, but returns no `context`."""
+    return {"prompt": text, "template": "{{ .Prompt }}"}
+
+
+async def _generate(request: JsonObject, runner: Runner) -> JsonObject:
+    answer = await runner.send("/api/generate", encode(request | _STOP_AT_ONCE))
+    return answer.body
+
+
+def _images_in(prompt: bytes) -> list[object]:
+    request = object_or_empty(prompt)
     holders = request.get("messages") or [request]
-    return [image for one in holders for image in one.get("images") or ()]
+    return [image for holder in holders for image in holder.get("images") or ()]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from admission.apis import common, envelopes
-from admission.backends.ollama import anthropic, native, openai
+from admission.backends.ollama import anthropic, native, openai, responses
 from admission.backends.ollama.endpoint import OllamaEndpoint
 from admission.backends.ollama.models import Models
 from admission.backends.ollama.native import Native
@@ -32,8 +32,11 @@ CHAT = Api(
     answer_keys=("done",),
     usage_key="prompt_eval_count",
     error_event=envelopes.line_event,
-    sample={"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 1}}
-    | {"stream": False},
+    sample={
+        "messages": [{"role": "user", "content": "Hi"}],
+        "options": {"num_predict": 1},
+        "stream": False,
+    },
 )
 GENERATE = replace(
     CHAT, name="/api/generate", text_fields=("system", "prompt", "suffix"), sample=None
@@ -78,7 +81,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         return None
     generating = partial(OllamaEndpoint, identity=identity, models=models, generates=True)
     embedding = partial(OllamaEndpoint, identity=identity, models=models, generates=False)
-    read_responses: Reader[Native] = partial(openai.read_responses, version=version)
+    read_responses: Reader[Native] = partial(responses.read, version=version)
     read_messages: Reader[Native] = anthropic.read
     if version < _SAME_TRANSLATIONS_FROM:
         read_responses = partial(_too_old, common.RESPONSES)
@@ -137,8 +140,16 @@ KIND = Kind(
     "ollama",
     "Ollama",
     apis=(
-        *(CHAT, GENERATE, EMBED, OLD_EMBED, _OPENAI_CHAT, common.COMPLETIONS, common.EMBEDDINGS),
-        *(common.RESPONSES, common.MESSAGES, *_PASSED),
+        CHAT,
+        GENERATE,
+        EMBED,
+        OLD_EMBED,
+        _OPENAI_CHAT,
+        common.COMPLETIONS,
+        common.EMBEDDINGS,
+        common.RESPONSES,
+        common.MESSAGES,
+        *_PASSED,
     ),
     closed=("/v1/images/generations", "/v1/images/edits", "/v1/audio/transcriptions"),
     signature=_signature,

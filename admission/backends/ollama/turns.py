@@ -13,32 +13,40 @@ _LONGEST_HOLD_SECONDS = 1.0
 
 
 class Turn:
+    """One request's sole use of a model."""
+
     def __init__(self, lock: asyncio.Lock) -> None:
-        self._lock: asyncio.Lock | None = lock
-        self.seconds = 0.0
+        self._lock = lock
+        self._has_ended = False
+        # How long it lasts after the preflight.
+        self.hold_seconds = 0.0
 
     def keep_for(self, reply: JsonObject) -> None:
-        """No longer than the work that it saves, so that a server with many slots loses little."""
-        spent = (reply.get(name) for name in ("load_duration", "prompt_eval_duration"))
-        seconds = sum(one for one in spent if isinstance(one, int)) / 1e9
-        self.seconds = min(seconds, _LONGEST_HOLD_SECONDS)
+        """Hold it for as long as the preflight took, which is the work that holding it saves."""
+        durations = [reply.get("load_duration"), reply.get("prompt_eval_duration")]
+        nanoseconds = sum(duration for duration in durations if isinstance(duration, int))
+        self.hold_seconds = min(nanoseconds / 1e9, _LONGEST_HOLD_SECONDS)
 
     def end(self) -> None:
-        if lock := self._lock:
-            self._lock = None
-            lock.release()
+        if not self._has_ended:
+            self._has_ended = True
+            self._lock.release()
 
 
 class Turns:
+    """A queue for each model."""
+
     def __init__(self) -> None:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
     @asynccontextmanager
     async def take(self, model: str, caller: Caller) -> AsyncIterator[Turn]:
-        await (lock := self._locks.setdefault(model, asyncio.Lock())).acquire()
+        """Wait for a turn. It ends a little after the block does, or with the request."""
+        lock = self._locks.setdefault(model, asyncio.Lock())
+        await lock.acquire()
         turn = Turn(lock)
         try:
             yield turn
         finally:
             caller.lifetime.callback(turn.end)
-            asyncio.get_running_loop().call_later(turn.seconds, turn.end)
+            asyncio.get_running_loop().call_later(turn.hold_seconds, turn.end)
