@@ -113,7 +113,7 @@ def without_a_server(site: Site) -> Server:
         return server
     file = load_shim(settings.shim, settings.shim_config)
     health = _as_configured(file, settings.max_model_len)
-    return shim.before(site, server, Shim(file, health, settings.shim_context_slack), identity)
+    return shim.in_front_of(site, server, Shim(file, health, settings.shim_context_slack), identity)
 
 
 def _endpoints(shared: Shared, pair_tokens: int) -> list[Endpoint[Any]]:

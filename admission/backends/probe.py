@@ -52,14 +52,16 @@ class Look:
     site: Site
     origin: str
     patience: float
-    # A call has failed or a bill has differed since the last look, so look harder.
+    # A call has failed or some usage has differed since the last look, so look harder.
     in_doubt: bool = False
     _pages: dict[tuple[str, str], Answer] = field(default_factory=dict)
 
     def at(self, origin: str) -> Self:
+        """Turn the same look to another address."""
         return replace(self, origin=origin)
 
     async def get(self, path: str, advice: str | None = None) -> Answer:
+        """Give a page, whatever its status. `advice` is for a server that cannot be reached."""
         page = self.origin, path
         if page not in self._pages:
             try:
@@ -95,22 +97,31 @@ class Look:
 
     async def model_cards(self) -> list[JsonObject]:
         """The entries of /v1/models. There are none if it wants a key that the proxy lacks."""
-        listed = (await self.get("/v1/models")).body.get("data")
-        return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+        cards = (await self.get("/v1/models")).body.get("data")
+        if not isinstance(cards, list):
+            return []
+        return [card for card in cards if isinstance(card, dict)]
 
     async def model_lengths(self) -> dict[str, int | None]:
-        """Each model's length, if /v1/models gives one. A LoRA adapter has its parent's."""
+        """Give each model's context length, if it is listed. A LoRA adapter has its parent's."""
         cards = {str(card.get("id")): card for card in await self.model_cards()}
-        own = {name: card.get("max_model_len") for name, card in cards.items()}
-        lengths = {name: own.get(str(cards[name].get("parent"))) or own[name] for name in cards}
-        return {name: n if isinstance(n, int) and n > 0 else None for name, n in lengths.items()}
+        lengths = {}
+        for name, card in cards.items():
+            parent = cards.get(str(card.get("parent")), {})
+            length = parent.get("max_model_len") or card.get("max_model_len")
+            lengths[name] = length if isinstance(length, int) and length > 0 else None
+        return lengths
 
     async def owned_by(self, owner: str) -> bool:
         return any(card.get("owned_by") == owner for card in await self.model_cards())
 
     def least_length(self, *reported: int | None) -> int:
-        if length := min(filter(None, reported), default=self.site.settings.max_model_len):
-            return length
+        """Give the least context length that was reported, or else --max-model-len."""
+        known = [length for length in reported if length]
+        if known:
+            return min(known)
+        if self.site.settings.max_model_len:
+            return self.site.settings.max_model_len
         raise not_ready(f"{self.origin} does not report its model's length; pass --max-model-len")
 
 
@@ -121,6 +132,8 @@ class Absent:
 
 @dataclass(frozen=True, eq=False)
 class Kind:
+    """One kind of server, such as vLLM: how to tell it, and how to make its table."""
+
     # Its name in /admission/limits, and its name in a sentence.
     name: str
     title: str
@@ -128,19 +141,19 @@ class Kind:
     # here is closed on every other kind.
     apis: tuple[Api, ...]
     closed: tuple[str, ...]
-    # What the server says of itself, or None if it is of another kind. They must change with
-    # anything that voids a count, and be cheap: a request that could be cut reads them again.
+    # What the server says of itself, or None if it is of another kind. It must change with
+    # anything that voids a count, and be cheap: a request that could be cut reads it again.
     signature: Callable[[Look], Awaitable[object]]
     # Makes the table, at every probe, or gives None. It keeps what is costly in the identity.
     table: Callable[[Look, Identity], Awaitable[Server | Unwell | None]]
 
     async def probe(self, look: Look, last: Identity | None) -> Event | Absent:
-        """With `last`, it looks for that very server and no other."""
+        """Look for a server of this kind. With `last`, it looks for that very one."""
         try:
             signature = await self.signature(look)
-            if signature is None or (
-                last and (last.origin, last.signature) != (look.origin, signature)
-            ):
+            if signature is None:
+                return Absent()
+            if last and (last.origin != look.origin or last.signature != signature):
                 return Absent()
             identity = last or Identity(self.name, look.origin, signature)
             return await self.table(look, identity) or Absent()
@@ -150,7 +163,10 @@ class Kind:
     def server(
         self, identity: Identity, models: Mapping[str, int | None], *listed: Row, **rest: Any
     ) -> Server:
-        routes = rows(*listed, *([unguarded(*self.closed)] if self.closed else ()))
+        """Make a Server of this kind from its rows. `rest` are the Server's further fields."""
+        routes = rows(*listed)
+        if self.closed:
+            routes |= rows(unguarded(*self.closed))
         return Server(self.name, self.title, identity, identity.origin, models, routes, **rest)
 
 
@@ -167,6 +183,7 @@ def dotted(version: Version) -> str:
 
 
 def untested(title: str, newest: str) -> Diagnosis:
+    """Make `doctor`'s note on a release that is newer than any that was tested."""
     return Diagnosis(
         "note", "version", f"this {title} is newer than {newest}, the newest that was tested"
     )
@@ -177,9 +194,10 @@ def unhealthy(origin: str, status: int) -> Refusal:
 
 
 def as_event(refusal: Refusal) -> Lost | Slow:
+    """Say what a failed probe means."""
     return Slow(refusal.message) if refusal.is_delay else Lost(refusal.message)
 
 
 def stand_in(origin: str | None, routes: dict[str, Row]) -> Server:
-    """What stands for a server that has not been identified."""
+    """Make what stands for a server that has not been identified."""
     return Server(None, "the server", None, origin, {}, routes, judges_host=True)

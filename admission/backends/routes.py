@@ -21,6 +21,8 @@ _STORED_RESPONSE = helper("/v1/responses/{id}")
 
 
 class Route(NamedTuple):
+    """What is to be done with one request."""
+
     path: str
     api: Api
     server: Server
@@ -39,30 +41,42 @@ class Route(NamedTuple):
 
 
 class Router:
+    """Looks a request up in a server's table, and applies --pass and --strict-routes."""
+
     def __init__(self, upstream: str, passed: Iterable[str], *, strict: bool) -> None:
         self._upstream = upstream
-        self._passed = {unquote(path).rstrip("/") for path in passed}
+        self._passed = {_as_passed(path) for path in passed}
         self._strict = strict
 
     def resolve(self, state: State, method: str, raw_path: str, has_body: bool) -> Route:
-        server, is_post = state.server, method == "POST"
-        row = _posted(server, raw_path) if is_post else _other(server, method, raw_path, has_body)
-        is_closed = isinstance(row, Closed) or (
-            self._strict and method not in _SAFE and isinstance(row, Pass)
-        )
-        is_passed = (is_post or is_closed) and unquote(raw_path).rstrip("/") in self._passed
-        api, origin = row.api, self._origin(server, row, is_passed)
-        endpoint = row if isinstance(row, Endpoint) else None
-        barrier = None if isinstance(origin, str) else origin
+        """Find a request's route."""
+        server = state.server
+        is_post = method == "POST"
+        if is_post:
+            row = _row_of_a_post(server, raw_path)
+        else:
+            row = _row_of_another_method(server, method, raw_path, has_body)
+        is_shut_by_strictness = self._strict and method not in _SAFE and isinstance(row, Pass)
+        is_closed = isinstance(row, Closed) or is_shut_by_strictness
+        is_passed = (is_post or is_closed) and _as_passed(raw_path) in self._passed
+
+        origin = self._origin(server, row, is_passed)
+        route = Route(raw_path, row.api, server, origin)
+        if isinstance(origin, Refusal):
+            route = route._replace(barrier=origin)
         if is_passed:
-            api, endpoint = _renamed(api, "passed"), None
-        elif (has_body or is_post) and not state.serves(api):
+            return route._replace(api=_renamed(row.api, "passed"))
+        if isinstance(row, Endpoint):
+            route = route._replace(endpoint=row)
+        if (has_body or is_post) and not state.serves(row.api):
             barrier = not_ready(state.reason)
-            origin = origin if isinstance(origin, str) else barrier
-        elif is_closed and not barrier:
-            barrier = not_guarded(raw_path, api.advice_if_closed)
-            api = api if api is OTHER else _renamed(api, "unguarded")
-        return Route(raw_path, api, server, origin, barrier, endpoint)
+            if isinstance(origin, Refusal):
+                route = route._replace(origin=barrier)
+            return route._replace(barrier=barrier)
+        if is_closed and route.barrier is None:
+            api = row.api if row.api is OTHER else _renamed(row.api, "unguarded")
+            return route._replace(api=api, barrier=not_guarded(raw_path, row.api.advice_if_closed))
+        return route
 
     def _origin(self, server: Server, row: Row, is_passed: bool) -> str | Refusal:
         if isinstance(row, Endpoint):
@@ -74,35 +88,51 @@ class Router:
         return server.origin or not_ready("the model's server has not been found yet")
 
 
-def _posted(server: Server, raw_path: str) -> Row:
+def _as_passed(path: str) -> str:
+    """Give a path in the form in which it is compared with those of --pass."""
+    return unquote(path).rstrip("/")
+
+
+def _row_of_a_post(server: Server, raw_path: str) -> Row:
     """Of the rows that match, the strictest wins, and then one for this very path."""
     path = normalised(raw_path)
-    matching = (one for one in server.routes if one != "*" and matches(one, raw_path, path))
-    found = [server.routes[one] for one in sorted(matching, key=raw_path.__ne__)]
-    if strict := [row for kind in (Endpoint, Closed) for row in found if isinstance(row, kind)]:
-        return strict[0]
-    if foreign := known_api(raw_path) or known_closed(raw_path):
-        return Closed(foreign)
+    patterns = [
+        pattern for pattern in server.routes if pattern != "*" and matches(pattern, raw_path, path)
+    ]
+    patterns.sort(key=lambda pattern: pattern != raw_path)
+    matching = [server.routes[pattern] for pattern in patterns]
+    for strict_type in Endpoint, Closed:
+        for row in matching:
+            if isinstance(row, strict_type):
+                return row
+    # Some other kind of server runs a prompt here, so this one may too.
+    if foreign_api := known_api(raw_path) or known_closed(raw_path):
+        return Closed(foreign_api)
     # A route is passed by its start only if it also starts so once its dots are resolved.
-    for passed in found:
-        if any(matches(one, path, path) for one in passed.api.paths):
-            return passed
+    for row in matching:
+        if any(matches(pattern, path, path) for pattern in row.api.paths):
+            return row
     if "/v1/responses/" in path and path.endswith("/cancel"):
         return _STORED_RESPONSE
     return server.routes.get("*", Closed(OTHER))
 
 
-def _other(server: Server, method: str, raw_path: str, has_body: bool) -> Row:
-    path = normalised(raw_path)
-    if method == "PUT":  # some servers run a prompt that is PUT, and only a POST is counted
-        row = _posted(server, raw_path)
-        return server.routes.get("*", Closed(row.api)) if isinstance(row, Endpoint) else row
-    if "/v1/responses/" in path:
-        return _STORED_RESPONSE
+def _row_of_another_method(server: Server, method: str, raw_path: str, has_body: bool) -> Row:
     unlisted = server.routes.get("*")
-    return unlisted if has_body and isinstance(unlisted, Closed) else Pass(OTHER)
+    if method == "PUT":
+        row = _row_of_a_post(server, raw_path)
+        if isinstance(row, Endpoint):
+            # Some servers run a prompt that is PUT, and only a POST is counted.
+            return unlisted or Closed(row.api)
+        return row
+    if "/v1/responses/" in normalised(raw_path):
+        return _STORED_RESPONSE
+    if has_body and isinstance(unlisted, Closed):
+        return unlisted
+    return Pass(OTHER)
 
 
 @cache
 def _renamed(api: Api, name: str) -> Api:
+    """Give an API another name for the log and the metrics. Its errors keep their shape."""
     return replace(api, name=name, add_counts=None)

@@ -18,22 +18,25 @@ class Tokens:
         self._local = site.tokenizer
         self._calls = CountingCalls(site.client, origin or site.engine)
 
-    async def encode(self, text: str, special: bool) -> list[int]:
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Give a text's token ids."""
         if self._local:
-            return await workers.run(len(text), partial(self._local.ids, Text(text, special)))
-        asked = {
+            prompt = Text(text, add_special_tokens)
+            return await workers.run(len(text), partial(self._local.ids, prompt))
+        request = {
             "prompt": text,
             "content": text,
-            "add_special_tokens": special,
-            "add_special": special,
+            "add_special_tokens": add_special_tokens,
+            "add_special": add_special_tokens,
         }
-        if not are_ids(
-            ids := (await self._calls.ask("/tokenize", encode(asked), Caller())).get("tokens")
-        ):
+        reply = await self._calls.ask("/tokenize", encode(request), Caller())
+        ids = reply.get("tokens")
+        if not are_ids(ids):
             raise self._calls.failed("/tokenize", "answered with no list of tokens")
         return ids
 
     async def decode(self, ids: list[int], caller: Caller) -> str:
+        """Give the text of some token ids."""
         if not (are_ids(ids) and min(ids) >= 0 and max(ids) < 2**31):
             raise invalid("The prompt is not a list of token ids.")
         if self._local:

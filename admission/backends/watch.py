@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NoReturn
 
 from admission.apis.common import OTHER
-from admission.backends.kinds import ServerSearch, current_signature
 from admission.backends.probe import Absent, Look, Site
+from admission.backends.search import ServerSearch, current_signature
 from admission.core.api import Api
 from admission.core.endpoint import Identity
 from admission.core.errors import Refusal, not_ready
@@ -22,12 +22,14 @@ SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 1.0
 # However many requests fail, the servers are asked no more often than this.
 _LEAST_POLL_SECONDS = 0.1
-# A request waits no longer than this for the server's signs, since slow is not changed.
+# A request waits no longer than this for the server's signature, since slow is not changed.
 _CONFIRM_SECONDS = 1.0
 _CHANGED = "the server behind went away or changed while this request was counted"
 
 
 class Watch:
+    """Looks at the server every second. `state` is what it found last."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
         self._search = ServerSearch(site)
@@ -37,7 +39,7 @@ class Watch:
         )
 
     def doubt(self) -> None:
-        """A call failed or a bill differed, so look again now, and harder."""
+        """Look again now, and harder, since a call has failed or some usage has differed."""
         self._doubt.set()
 
     def forget(self) -> None:
@@ -49,23 +51,32 @@ class Watch:
         self.doubt()
 
     def apply(self, event: Event) -> None:
+        """Move to the state that follows from what a probe found."""
         self.state = after(self.state, event)
 
     async def confirm(self, identity: Identity, api: Api, *, ask: bool) -> None:
-        """Raise unless the server is still that one. A restart can fall between two probes."""
-        try:
-            if ask and identity.signature != await current_signature(
-                self._look(_CONFIRM_SECONDS), identity
-            ):
-                raise not_ready(_CHANGED)
-        except Refusal as refusal:
-            if not refusal.is_delay:
-                raise
-        rows = self.state.server.endpoints.values()
-        if not (self.state.serves(api) and any(row.identity is identity for row in rows)):
+        """Raise unless the server is still the one that a request was counted for.
+
+        A restart can fall between two probes, so with `ask` its signature is read again now.
+        """
+        if ask and await self._signature_has_changed(identity):
+            raise not_ready(_CHANGED)
+        endpoints = self.state.server.endpoints.values()
+        is_current = any(endpoint.identity is identity for endpoint in endpoints)
+        if not (is_current and self.state.serves(api)):
             raise not_ready(_CHANGED)
 
+    async def _signature_has_changed(self, identity: Identity) -> bool:
+        try:
+            signature = await current_signature(self._new_look(_CONFIRM_SECONDS), identity)
+        except Refusal as refusal:
+            if refusal.is_delay:
+                return False
+            raise
+        return signature != identity.signature
+
     async def run(self) -> NoReturn:
+        """Keep looking, and log each change."""
         reported = self.state
         while True:
             try:
@@ -82,54 +93,70 @@ class Watch:
                     await self._doubt.wait()
 
     async def look(self) -> None:
+        """Probe the server once."""
         state = self.state
         # While requests are turned away, a slow answer is worth waiting for.
-        look = self._look(PROBE_SECONDS if state.serves(OTHER) else SILENCE_SECONDS)
+        look = self._new_look(PROBE_SECONDS if state.serves(OTHER) else SILENCE_SECONDS)
         self._doubt.clear()
-        is_known = isinstance(state, Up) or (
-            isinstance(state, Down) and (state.silent or state.spared)
-        )
-        same = state.server.identity if is_known else None
-        while isinstance(found := await self._search.probe(look, state.server, same), Absent):
+        event = await self._search.probe(look, state.server, _identity_to_keep(state))
+        while isinstance(event, Absent):
             self.apply(Lost("the server behind has changed, and is being checked"))
             self._site.first_health.clear()
-            same = None
-        if isinstance(found, Slow):
+            event = await self._search.probe(look, state.server, None)
+        if isinstance(event, Slow):
             if look.in_doubt:
                 self.doubt()  # the harder look is still owed
-            found = replace(found, silent=await self._is_silent(state.server, look.patience))
-        self.apply(found)
+            event = replace(event, silent=await self._hangs(state.server, look.patience))
+        self.apply(event)
 
-    def _look(self, patience: float) -> Look:
+    def _new_look(self, patience: float) -> Look:
         return Look(self._site, self._site.settings.upstream, patience, self._doubt.is_set())
 
-    async def _is_silent(self, server: Server, patience: float) -> bool:
+    async def _hangs(self, server: Server, patience: float) -> bool:
+        """Whether any part of an identified server has been silent for too long."""
+        if server.kind is None:
+            return False
+        origins = {endpoint.identity.origin for endpoint in server.endpoints.values()}
+        silences = [self._is_silent(server, origin, patience) for origin in origins]
+        return any(await asyncio.gather(*silences))
+
+    async def _is_silent(self, server: Server, origin: str, patience: float) -> bool:
         """Ask for anything cheap, to tell a slow health route from a server that hangs."""
         client = self._site.client
 
-        async def is_silent(origin: str) -> bool:
-            def seconds_left() -> float:
-                quiet = time.monotonic() - client.heard.get(origin, 0)
-                return min(SILENCE_SECONDS, client.timeout) - quiet
+        def seconds_left() -> float:
+            quiet_seconds = time.monotonic() - client.heard.get(origin, 0)
+            return min(SILENCE_SECONDS, client.timeout) - quiet_seconds
 
-            path, payload = server.ping if origin == server.origin else ("/v1/models", None)
-            with contextlib.suppress(Refusal):
-                await client.call(origin, path, payload, timeout=max(seconds_left(), patience))
-            return seconds_left() < 0
-
-        origins = {row.identity.origin for row in server.endpoints.values() if server.kind}
-        return any(await asyncio.gather(*map(is_silent, origins)))
+        path, payload = server.ping if origin == server.origin else ("/v1/models", None)
+        with contextlib.suppress(Refusal):
+            await client.call(origin, path, payload, timeout=max(seconds_left(), patience))
+        return seconds_left() < 0
 
     def _report(self) -> None:
         server = self.state.server
         if not isinstance(self.state, Up):
             log("warning", "not_ready", reason=self.state.reason)
             return
-        warnings = [finding.text for finding in server.diagnoses if finding.level != "ok"] or None
-        found = {"server": server.kind, "vllm": server.origin, "max_model_len": server.model_len}
-        log("warning" if warnings else "info", "ready", **found, warnings=warnings)
+        warnings = [diagnosis.text for diagnosis in server.diagnoses if diagnosis.level != "ok"]
+        log(
+            "warning" if warnings else "info",
+            "ready",
+            server=server.kind,
+            vllm=server.origin,
+            max_model_len=server.model_len,
+            warnings=warnings or None,
+        )
         if server.counter and server.counter.disagreement:
             log("warning", "local_tokenizer_off", reason=server.counter.disagreement)
+
+
+def _identity_to_keep(state: State) -> Identity | None:
+    """Give the identity of a server that is still there. One that was lost is found anew."""
+    is_there_in_part = isinstance(state, Down) and (state.silent or bool(state.spared))
+    if isinstance(state, Up) or is_there_in_part:
+        return state.server.identity
+    return None
 
 
 def _news(state: State) -> tuple[object, ...]:

@@ -1,57 +1,63 @@
 """A Messages request, as the chat that llama.cpp makes of it. No route renders that API."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from admission.core.jsonbody import JsonObject
 
 
 def as_chat(body: JsonObject) -> JsonObject:
-    system = [{"role": "system", "content": _text(body["system"])}] if body.get("system") else []
-    chat: JsonObject = {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
+    """Restate a request for /apply-template."""
+    chat = {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
     if body.get("tools"):
         chat["tools"] = [_tool(tool) for tool in body["tools"]]
-    return chat | {
-        "messages": [*system, *(one for turn in body["messages"] for one in _turn(turn))]
-    }
+    messages = []
+    if body.get("system"):
+        messages.append({"role": "system", "content": _text(body["system"])})
+    for turn in body["messages"]:
+        messages += _messages(turn)
+    chat["messages"] = messages
+    return chat
 
 
-def _turn(turn: JsonObject) -> Iterator[JsonObject]:
-    def of_type(kind: str) -> list[JsonObject]:
-        return [block for block in turn["content"] if block.get("type") == kind]
+def _messages(turn: JsonObject) -> list[JsonObject]:
+    """Give one message for a turn's own content, and one for each tool result in it."""
+    if "content" not in turn:
+        return []
+    if not isinstance(turn["content"], list):
+        return [turn]
+    own: JsonObject = {}
+    results = []
+    for block in turn["content"]:
+        match block.get("type"):
+            case "text":
+                own.setdefault("content", []).append(block)
+            case "image":
+                own.setdefault("content", []).append(_image(block["source"]))
+            case "tool_use":
+                own.setdefault("tool_calls", []).append(_call(block))
+            case "thinking" if block.get("thinking"):
+                own["reasoning_content"] = own.get("reasoning_content", "") + block["thinking"]
+            case "tool_result":
+                results.append(_result(block))
+    if not own:
+        return results
+    return [{"role": turn["role"], "content": "", **own}, *results]
 
-    if not isinstance(turn.get("content"), list):
-        yield from [turn] if "content" in turn else ()
-        return
-    shown = (block for block in turn["content"] if block.get("type") in ("text", "image"))
-    said = {
-        "content": [_part(block) for block in shown],
-        "tool_calls": [_call(block) for block in of_type("tool_use")],
-        "reasoning_content": "".join(one.get("thinking", "") for one in of_type("thinking")),
-    }
-    if any(said.values()):
-        yield {"role": turn["role"], "content": ""} | {key: one for key, one in said.items() if one}
-    for result in of_type("tool_result"):
-        called = result.get("tool_use_id", "")
-        yield {"role": "tool", "tool_call_id": called, "content": _text(result.get("content"))}
 
-
-def _part(block: JsonObject) -> JsonObject:
-    if block["type"] == "text":
-        return block
-    source = block["source"]
-    url = (
-        source.get("url")
-        or f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
-    )
+def _image(source: JsonObject) -> JsonObject:
+    url = source.get("url")
+    if not url:
+        url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
     if not isinstance(content, list):
-        return content if isinstance(content, str) else ""
-    return "".join(one.get("text", "") for one in content if one.get("type") == "text")
+        return ""
+    return "".join(block.get("text", "") for block in content if block.get("type") == "text")
 
 
 def _call(block: JsonObject) -> JsonObject:
@@ -59,6 +65,15 @@ def _call(block: JsonObject) -> JsonObject:
     return {"id": block.get("id", ""), "type": "function", "function": function}
 
 
+def _result(block: JsonObject) -> JsonObject:
+    call_id = block.get("tool_use_id", "")
+    return {"role": "tool", "tool_call_id": call_id, "content": _text(block.get("content"))}
+
+
 def _tool(tool: JsonObject) -> JsonObject:
-    function = {key: tool.get(key, "") for key in ("name", "description")}
-    return {"type": "function", "function": function | {"parameters": tool.get("input_schema", {})}}
+    function = {
+        "name": tool.get("name", ""),
+        "description": tool.get("description", ""),
+        "parameters": tool.get("input_schema", {}),
+    }
+    return {"type": "function", "function": function}

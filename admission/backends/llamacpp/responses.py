@@ -5,9 +5,11 @@ from typing import Any
 from admission.core.errors import uncountable
 from admission.core.jsonbody import JsonObject
 
+_RESTATED_FIELDS = ("input", "instructions", "tools")
+
 
 def as_chat(body: JsonObject, items: list[JsonObject]) -> JsonObject:
-    """All of the body's other fields are kept, since the chat route reads them."""
+    """Restate a request for /apply-template. Its other fields stay, since that reads them."""
     messages = []
     if "instructions" in body:
         messages.append({"role": "system", "content": body["instructions"] or ""})
@@ -16,11 +18,10 @@ def as_chat(body: JsonObject, items: list[JsonObject]) -> JsonObject:
     else:
         for item in items:
             _add(messages, item)
-    chat = {
-        key: value for key, value in body.items() if key not in ("input", "instructions", "tools")
-    }
-    if tools := [_function(tool) for tool in body.get("tools") or () if tool["type"] == "function"]:
-        chat["tools"] = tools
+    chat = {key: value for key, value in body.items() if key not in _RESTATED_FIELDS}
+    functions = [_function(tool) for tool in body.get("tools") or () if tool["type"] == "function"]
+    if functions:
+        chat["tools"] = functions
     if effort := (body.get("reasoning") or {}).get("effort"):
         chat["reasoning_effort"] = effort
     return {**chat, "messages": messages}
@@ -55,15 +56,17 @@ def _add_to_turn(turn: JsonObject, item: JsonObject) -> None:
 
 
 def _parts(content: Any) -> list[JsonObject]:
-    parts = [{"type": "input_text", "text": content}] if isinstance(content, str) else content
-    if any(part["type"] not in ("input_text", "output_text", "input_image") for part in parts):
-        raise uncountable("input", "of its parts, only text and images are known")
-    return [
-        {"image_url": {"url": part["image_url"]}, "type": "image_url"}
-        if part["type"] == "input_image"
-        else {"text": part["text"], "type": "text"}
-        for part in parts
-    ]
+    if isinstance(content, str):
+        return [{"text": content, "type": "text"}]
+    return [_part(part) for part in content]
+
+
+def _part(part: JsonObject) -> JsonObject:
+    if part["type"] in ("input_text", "output_text"):
+        return {"text": part["text"], "type": "text"}
+    if part["type"] == "input_image":
+        return {"image_url": {"url": part["image_url"]}, "type": "image_url"}
+    raise uncountable("input", "of its parts, only text and images are known")
 
 
 def _function(tool: JsonObject) -> JsonObject:

@@ -1,4 +1,4 @@
-"""Count a decision as the shim will bill it: the shared head once, plus each question's tail."""
+"""Count a decision as the shim will report its usage: the shared head once, plus each question's tail."""
 
 import json
 from functools import partial
@@ -11,7 +11,8 @@ from admission.core.errors import Refusal, not_ready, uncountable
 from admission.core.job import Caller
 from admission.counting.bound import lower_bound
 from admission.counting.counter import Counter
-from admission.counting.prefix import count_fan
+from admission.counting.prefix import Fan, count_fan
+from admission.counting.prompts import Encode
 from admission.counting.servercounter import ServerCounter
 from admission.runtime import workers
 from admission.runtime.client import Client
@@ -22,7 +23,7 @@ _COPY_DISCOUNT = 256
 _SEAM_TOKENS = 16
 # The decision may queue behind other clients' work on the GPU.
 _PATIENCE_SECONDS = 60
-_TRIAL = {
+_TEST_DECISION = {
     "state": {"lamp": "lit", "café": [1, 2]},
     "questions": {
         "lit": {"type": "noul", "instructions": "Is the lamp lit?"},
@@ -32,57 +33,77 @@ _TRIAL = {
 
 
 async def count_decision(decision: Decision, shim: Shim, counter: Counter, caller: Caller) -> Count:
-    encode, cap, total_cap = counter.encoder(caller), caller.count_limit, caller.total_count_limit
-    # Before rendering, which copies the record once for every question.
-    if bound := await lower_bound(decision.record, cap, encode):
+    """Count a decision. One that is far too long gets only a bound, which is much quicker."""
+    encode = counter.encoder(caller)
+    # This comes before rendering, which copies the record once for every question.
+    if bound := await lower_bound(decision.record, caller.count_limit, encode):
         return Count.lower_bound(bound)
     effort = len(decision.questions) * (len(decision.record) // _COPY_DISCOUNT + 100)
     fan = await workers.run(effort, partial(shim.prompts, decision))
-    if bound := await lower_bound(fan.longest(), cap, encode):
+    if bound := await lower_bound(fan.longest(), caller.count_limit, encode):
         return Count.lower_bound(bound)
-    # Joining can add a token at each seam.
-    seams = len(fan.tails)
-    if bound := await lower_bound("".join(fan.tails), max(cap, total_cap) + seams, encode):
-        (first,) = await encode([fan.head + fan.tails[0]])
-        return Count.of([len(first)], Basis.ESTIMATE, max(bound - seams, len(first)))
+    if too_large := await _count_if_far_over_the_total(fan, encode, caller):
+        return too_large
+
     lengths, shared = await count_fan(fan, encode)
-
-    image_tokens = 0
+    inline_tokens = 0
     if decision.inline_images:
-        if not isinstance(counter, ServerCounter):
-            raise uncountable("images", "the server has no /tokenize")
-        expanded = len(await counter.remote.ids(shim.first_image_prompt(decision), caller))
-        image_tokens = expanded - lengths[0]
+        inline_tokens = await _first_with_images(decision, shim, counter, caller) - lengths[0]
     # A linked image is never fetched, so it is given all that the shim allows for one.
-    allowed = decision.linked_images * shim.health.images.token_bound if shim.health.images else 0
-    image_tokens += allowed
+    linked_tokens = decision.linked_images * shim.tokens_allowed_per_image
+    image_tokens = inline_tokens + linked_tokens
 
-    total = sum(lengths) - shared * (len(lengths) - 1) + image_tokens
-    prompts = tuple(length + image_tokens for length in lengths)
-    slack = Slack(allowed + _SEAM_TOKENS, _SEAM_TOKENS) if decision.linked_images else None
-    return counter.count_of_encoded(prompts, total, caller).within(slack)
+    tails = sum(length - shared for length in lengths)
+    prompts = [length + image_tokens for length in lengths]
+    count = counter.count_of_encoded(prompts, shared + image_tokens + tails, caller)
+    if decision.linked_images:
+        return count.within(Slack(below=linked_tokens + _SEAM_TOKENS, above=_SEAM_TOKENS))
+    return count
+
+
+async def _count_if_far_over_the_total(fan: Fan, encode: Encode, caller: Caller) -> Count | None:
+    """Give an estimate if the questions alone are far over the total cap."""
+    seams = len(fan.tails)  # joining can add a token at each
+    limit = max(caller.count_limit, caller.total_count_limit) + seams
+    bound = await lower_bound("".join(fan.tails), limit, encode)
+    if bound is None:
+        return None
+    (first,) = await encode([fan.head + fan.tails[0]])
+    return Count.of([len(first)], Basis.ESTIMATE, total=max(bound - seams, len(first)))
+
+
+async def _first_with_images(
+    decision: Decision, shim: Shim, counter: Counter, caller: Caller
+) -> int:
+    """Have vLLM count the first question's prompt, with its images expanded."""
+    if not isinstance(counter, ServerCounter):
+        raise uncountable("images", "the server has no /tokenize")
+    return len(await counter.remote.ids(shim.first_image_prompt(decision), caller))
 
 
 async def test_a_decision(
     client: Client, upstream: str, shim: Shim, counter: Counter, must_match: bool
 ) -> None:
-    """/health does not report the system prompt or the labels, so only a bill shows them."""
+    """Raise unless the shim answers a tiny decision, with the usage that was counted for it.
+
+    /health does not report the system prompt or the labels, so only the usage shows them.
+    """
     caller = Caller(shim.health.model)
     try:
-        count = await count_decision(shim.decision(_TRIAL), shim, counter, caller)
+        count = await count_decision(shim.decision(_TEST_DECISION), shim, counter, caller)
     except Refusal as refusal:
         if refusal.is_delay:
             raise
         raise not_ready(f"cannot count a test decision: {refusal.message}") from None
-    payload = json.dumps(_TRIAL).encode()
+    payload = json.dumps(_TEST_DECISION).encode()
     answer = await client.insist(upstream, "/v1/systemone", payload, timeout=_PATIENCE_SECONDS)
     if answer.status != 200 or not answer.body:
         detail = str(answer.body.get("detail", "no JSON"))[:300]
         raise not_ready(f"the shim answered {answer.status} to a test decision: {detail}")
-    billed = usage_in(answer.body, SYSTEM_ONE)
-    if must_match and billed not in (None, count.total):
+    usage = usage_in(answer.body, SYSTEM_ONE)
+    if must_match and usage not in (None, count.total):
         raise not_ready(
-            f"the shim reported {billed} tokens for a test decision counted at {count.total}; "
+            f"the shim reported {usage} tokens for a test decision counted at {count.total}; "
             "point --shim and --shim-config at the files it runs with, or, for a release that "
             "reports in another way, pass --on-count-mismatch warn"
         )

@@ -14,12 +14,14 @@ from admission.core.jsonbody import JsonObject, check_structure, parse_object
 
 
 def read_openai(shim: Shim, body: JsonObject) -> Job[Decision]:
+    """Read a request to /v1/decisions."""
     if isinstance(body.get("questions"), list):
         check_prompt_count(len(body["questions"]), "questions")
     return _job(shim.from_openai(body), shim)
 
 
 def read(shim: Shim, body: JsonObject) -> Job[Decision]:
+    """Read a request to /v1/systemone."""
     if shim.file.has("bind_assets") and ("assets" in body or "_parts" in body):
         raise uncountable("assets", "the shim binds them later; send images in `images`")
     if body.get("assets"):
@@ -28,6 +30,7 @@ def read(shim: Shim, body: JsonObject) -> Job[Decision]:
 
 
 def parse(shim: Shim, raw: bytes, content_type: str) -> JsonObject:
+    """Parse a body, which is JSON or a multipart form."""
     if not content_type.lower().startswith("multipart/form-data"):
         return parse_object(raw)
     if not shim.health.images:
@@ -70,14 +73,12 @@ def _envelope(refusal: Refusal, status: int, count: Count) -> JsonObject:
         f"admission: {count.longest} max-prompt / {count.total} total tokens "
         f"against the {refusal.limit}-token seat limit; refused, not trimmed"
     )
-    # The shim measures in its own way, so these numbers alone may mislead.
-    apparent = count.longest - (refusal.limit or 0)
-    if (
-        refusal.excess
-        and refusal.param != "questions"
-        and not 0 < apparent <= refusal.excess.tokens
-    ):
-        line += f" ({refusal.excess.detail})"
+    if refusal.excess and refusal.param != "questions":
+        # The shim measures in its own way, so these numbers alone may mislead.
+        apparent_excess = count.longest - (refusal.limit or 0)
+        numbers_explain_it = 0 < apparent_excess <= refusal.excess.tokens
+        if not numbers_explain_it:
+            line += f" ({refusal.excess.detail})"
     return {
         "error": line,
         **_counts(count),

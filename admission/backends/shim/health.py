@@ -58,11 +58,14 @@ class ShimHealth(_Report):
 
     @property
     def vllm_address(self) -> str | None:
-        backend = self.backend or (self.two_way.backend if self.two_way else None)
+        backend = self.backend
+        if not backend and self.two_way:
+            backend = self.two_way.backend
         return backend.removeprefix("vllm ") if backend else None
 
 
 def locate_vllm(settings: Settings, health: ShimHealth) -> str:
+    """Give the address of the vLLM behind a shim."""
     if settings.vllm:
         return settings.vllm
     try:
@@ -78,9 +81,9 @@ def check_same_shim(file: ShimFile, health: ShimHealth) -> None:
     """Refuse to count with a file or a config that is not the running shim's."""
     if health.selector not in (None, "v2", "headtail"):
         raise not_ready(f"the shim cuts by a rule unknown to this proxy: {health.selector!r}")
-    if file.has("SELECTORS") != bool(health.selector) or (
-        health.images and not file.has("extract_images")
-    ):
+    differs_on_selectors = file.has("SELECTORS") != bool(health.selector)
+    lacks_images = health.images and not file.has("extract_images")
+    if differs_on_selectors or lacks_images:
         raise not_ready(
             f"{file.path} is not the running shim's release; point --shim at the file it runs"
         )
@@ -93,7 +96,8 @@ def check_same_shim(file: ShimFile, health: ShimHealth) -> None:
         "max_options": len(contract.labels),
     }
     for name, value in ours.items():
-        if (theirs := getattr(health, name)) not in (None, value):
+        theirs = getattr(health, name)
+        if theirs not in (None, value):
             raise not_ready(
                 f"{file.config_path} has {name} {value!r} where the running shim has {theirs!r}; "
                 "point --shim-config at the config it runs with"

@@ -17,6 +17,8 @@ _SERVING_ONLY = ("image", "box", "two_way")
 
 @dataclass(frozen=True)
 class ShimFile:
+    """The shim's code and config, as loaded here."""
+
     path: Path
     config_path: Path
     config: JsonObject
@@ -29,6 +31,7 @@ class ShimFile:
 
 
 def load_shim(path: Path, config_path: Path | None = None) -> ShimFile:
+    """Load a shim's file, with its config, which by default is the one beside it."""
     module = _import(path)
     config_path = config_path or path.with_name("serve_config.json")
     try:

@@ -36,33 +36,44 @@ async def probe(
     last: Server,
     find_engine: Callable[[Look], Awaitable[Event | Absent]],
 ) -> Event | Absent:
-    """`last` knows where vLLM was, whose routes go on while the shim is down."""
-    origin, shim, fault = last.origin, None, ""
+    """Look at the shim, and then at the vLLM behind it, whose routes go on if the shim is down."""
+    origin = last.origin
+    # The running shim, or why it cannot be used.
+    shim: Shim | str
     try:
         origin = await _vllm_of(look) or origin
         shim = await _running(look, file)
     except Refusal as refusal:
         if refusal.is_delay:
             return as_event(refusal)
-        fault = refusal.message
+        shim = refusal.message
     if not origin:
-        return Lost(fault)
+        return Lost(str(shim))
+
     engine = await find_engine(look.at(origin))
     if isinstance(engine, Absent | Slow):
         return engine
-    if isinstance(engine, Server) and not isinstance(engine.counter, Counter):
-        engine = Lost(f"the shim needs vLLM behind it, but {origin} is {engine.title}")
     if not isinstance(engine, Server):
-        unknown = Unwell(unidentified(look.site, origin), engine.reason)
-        return Lost(engine.reason) if last.kind else unknown
+        return _without_an_engine(look.site, origin, last, engine.reason)
+    if not isinstance(engine.counter, Counter):
+        reason = f"the shim needs vLLM behind it, but {origin} is {engine.title}"
+        return _without_an_engine(look.site, origin, last, reason)
+    if isinstance(shim, str):
+        return _without_the_shim(look.site, engine, shim)
+
     try:
-        if shim:
-            return before(look.site, engine, shim, await _tested(look, engine, shim))
+        identity = await _tested(look, engine, shim)
     except Refusal as refusal:
         if refusal.is_delay and last.kind:
             return as_event(refusal)
-        fault = refusal.message
-    return _without_the_shim(look.site, engine, fault)
+        return _without_the_shim(look.site, engine, refusal.message)
+    return in_front_of(look.site, engine, shim, identity)
+
+
+def _without_an_engine(site: Site, origin: str, last: Server, reason: str) -> Lost | Unwell:
+    if last.kind:
+        return Lost(reason)
+    return Unwell(unidentified(site, origin), reason)
 
 
 def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
@@ -73,7 +84,8 @@ def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
     return Unwell(replace(engine, kind=KIND.name, routes=routes), fault, spared)
 
 
-def before(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server:
+def in_front_of(site: Site, engine: Server, shim: Shim, identity: Identity) -> Server:
+    """Add the shim's routes to the table of its engine."""
     assert isinstance(engine.counter, Counter) and engine.model_len
     tokenizing = Tokenizing(engine.counter, windows(engine.models, engine.model_len))
     openai: Row = OpenAiDecisionEndpoint(OPENAI_DECISIONS, identity, shim, tokenizing)
@@ -102,6 +114,7 @@ def _routes_of(engine: Server) -> dict[str, Row]:
 
 
 def unidentified(site: Site, engine_origin: str | None) -> Server:
+    """Make what stands for a shim whose engine has not been found."""
     return stand_in(engine_origin, _uncounted(site) | rows(*HELPERS, _NO_OTHER_ROUTE))
 
 
@@ -113,8 +126,10 @@ def _uncounted(site: Site) -> dict[str, Row]:
 async def _signature(look: Look) -> ShimHealth | str | None:
     """What the shim says of itself, or why that is of no use."""
     answer = await _health(look.at(look.site.settings.upstream))
+    if "shim" not in answer.body:
+        return None
     try:
-        return ShimHealth.read(answer.body) if "shim" in answer.body else None
+        return ShimHealth.read(answer.body)
     except Refusal as refusal:
         return refusal.message
 
@@ -157,30 +172,37 @@ async def _running(look: Look, file: ShimFile) -> Shim:
     if answer.status != 200:
         why = "it is warming up" if answer.body.get("warming") else answer.body.get("error")
         raise not_ready(f"the shim's /health answered {answer.status}: {str(why)[:300]}")
-    check_same_shim(file, health := ShimHealth.read(answer.body))
+    health = ShimHealth.read(answer.body)
+    check_same_shim(file, health)
     return Shim(file, health, look.site.settings.shim_context_slack)
 
 
 async def _tested(look: Look, engine: Server, shim: Shim) -> Identity:
-    """A shim can restart with another system prompt between two polls, and report the same."""
+    """Test a shim that is new or in doubt, and give its identity.
+
+    A shim can restart with another system prompt between two probes, and report the same.
+    """
     assert engine.identity and isinstance(engine.counter, Counter)
     known: Identity | None = engine.identity.kept.get("shim")
-    is_new = known is None or known.signature != shim.health
-    if look.site.may_run and (is_new or look.in_doubt):
-        strict = look.site.settings.on_count_mismatch == "withhold"
-        await test_a_decision(look.site.client, look.origin, shim, engine.counter, strict)
-    if known is None or is_new:
-        engine.identity.kept.put("shim", known := Identity(KIND.name, look.origin, shim.health))
+    if known and known.signature != shim.health:
+        known = None
+    if look.site.may_run and (known is None or look.in_doubt):
+        must_match = look.site.settings.on_count_mismatch == "withhold"
+        await test_a_decision(look.site.client, look.origin, shim, engine.counter, must_match)
+    if known is None:
+        known = Identity(KIND.name, look.origin, shim.health)
+        engine.identity.kept.put("shim", known)
     return known
 
 
 def _diagnoses(site: Site, shim: Shim) -> Iterator[Diagnosis]:
-    strict, health = site.settings.on_count_mismatch == "withhold", shim.health
-    how = "reported a test decision as counted" if strict else "answered a test decision"
+    must_match = site.settings.on_count_mismatch == "withhold"
+    how = "reported a test decision as counted" if must_match else "answered a test decision"
     yield Diagnosis("ok", "shim", f"{site.settings.upstream} {how}")
-    configured, running = shim.file.contract.max_state_tokens, health.max_state_tokens
+    configured = shim.file.contract.max_state_tokens
+    running = shim.health.max_state_tokens
     # The latest shim's state_cap says that a variable, not a config, moved it.
-    if configured != running and health.state_cap is None:
+    if configured != running and shim.health.state_cap is None:
         yield Diagnosis(
             "FAIL",
             "config",

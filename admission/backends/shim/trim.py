@@ -25,7 +25,9 @@ def record_limit(shim: Shim) -> int | None:
 def context_limit(shim: Shim) -> int | None:
     """The limit on a record and its question together, past which the latest shim selects."""
     model_len = shim.health.vllm_max_model_len
-    return model_len - shim.context_slack if shim.health.selector == "v2" and model_len else None
+    if shim.health.selector == "v2" and model_len:
+        return model_len - shim.context_slack
+    return None
 
 
 async def refusal_if_it_would_cut(
@@ -33,12 +35,13 @@ async def refusal_if_it_would_cut(
 ) -> Refusal | None:
     """Apply the shim's own rule to a decision, before it is sent."""
     images = len(decision.inline_images) + decision.linked_images
-    reserved = images * shim.health.images.token_bound if shim.health.images else 0
-    most_record, most_context = record_limit(shim), context_limit(shim)
-    near = count.longest + _SEAM_TOKENS
-    near_record = most_record is not None and near > most_record
-    near_context = most_context is not None and near + reserved > most_context
-    if not (near_record or near_context):
+    set_aside = images * shim.tokens_allowed_per_image
+    most_record = record_limit(shim)
+    most_context = context_limit(shim)
+    at_most = count.longest + _SEAM_TOKENS
+    is_near_record_limit = most_record is not None and at_most > most_record
+    is_near_context_limit = most_context is not None and at_most + set_aside > most_context
+    if not (is_near_record_limit or is_near_context_limit):
         return None
 
     (ids,) = await encode([decision.record])
@@ -46,45 +49,52 @@ async def refusal_if_it_would_cut(
     if most_record is not None and record > most_record:
         detail = f"its state has {record} tokens, and the shim would cut all over {most_record}"
         return overflow(most_record, record - most_record, detail, "input")
-    if most_context is not None and near_context:
-        questions, _ = await count_fan(shim.prompts(Decision("", decision.questions)), encode)
-        needed = record + max(questions) + reserved
-        if needed > most_context:
-            with_images = f", {reserved} of them set aside for images" if reserved else ""
-            detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
-            return overflow(most_context, needed - most_context, detail, "input")
-    return None
+    if most_context is None or not is_near_context_limit:
+        return None
+
+    without_the_record = shim.prompts(Decision("", decision.questions))
+    questions, _ = await count_fan(without_the_record, encode)
+    needed = record + max(questions) + set_aside
+    if needed <= most_context:
+        return None
+    with_images = f", {set_aside} of them set aside for images" if set_aside else ""
+    detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
+    return overflow(most_context, needed - most_context, detail, "input")
 
 
 def check_not_cut(shim: Shim, count: Count, payload: bytes) -> None:
     """Raise if the shim's answer shows that it cut the record."""
-    if not (answer := object_or_empty(payload)):
+    reply = object_or_empty(payload)
+    if not reply:
         raise Refusal(Code.UPSTREAM_UNREACHABLE, "the shim answered 200 with no JSON object")
-    if _reports_cut(answer, count):
-        raise _cut_refusal(shim, count)
-
-
-def _reports_cut(reply: JsonObject, count: Count) -> bool:
-    effort = reply.get("effort_used")
-    if isinstance(effort, dict) and effort.get("state_selection"):
-        return True
-    # /v1/decisions drops that note, and a cut record is billed whole. What was read still tells.
-    billed, read = _usage(reply, "input_tokens"), _usage(reply, "processed_input_tokens")
-    if billed is None or read is None:
-        return False
-    # One-way attention reads the shared head once, and two-way attention every prompt whole.
-    return read < billed or (count.exact and billed == count.total < read < sum(count.prompts))
-
-
-def _cut_refusal(shim: Shim, count: Count) -> Refusal:
-    known = [limit for limit in (record_limit(shim), context_limit(shim)) if limit is not None]
+    if not _reports_a_cut(reply, count):
+        return
+    limits = [limit for limit in (record_limit(shim), context_limit(shim)) if limit is not None]
     detail = (
         "the shim cut it sooner than expected (see --shim-context-slack); its answer is withheld"
     )
-    return overflow(min(known, default=count.longest), 0, detail, "input")
+    raise overflow(min(limits, default=count.longest), 0, detail, "input")
+
+
+def _reports_a_cut(reply: JsonObject, count: Count) -> bool:
+    effort = reply.get("effort_used")
+    if isinstance(effort, dict) and effort.get("state_selection"):
+        return True
+    # /v1/decisions drops that note, and reports a cut record's whole size. What was read tells.
+    usage = _usage(reply, "input_tokens")
+    read = _usage(reply, "processed_input_tokens")
+    if usage is None or read is None:
+        return False
+    if read < usage:
+        return True
+    # One-way attention reads the shared head once, and two-way attention every prompt whole. An
+    # amount between the two is therefore two-way attention over a record that was cut.
+    is_as_counted = count.exact and usage == count.total
+    return is_as_counted and count.total < read < sum(count.prompts)
 
 
 def _usage(reply: JsonObject, name: str) -> int | None:
     usage = reply.get("usage")
-    tokens = usage.get(name) if isinstance(usage, dict) else None
-    return tokens if isinstance(tokens, int) else None
+    if isinstance(usage, dict) and isinstance(usage.get(name), int):
+        return int(usage[name])
+    return None

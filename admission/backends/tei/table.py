@@ -6,8 +6,9 @@ from admission.core.states import Unwell
 
 
 async def _signature(look: Look) -> object:
-    info = {} if await look.model_cards() else (await look.get("/info")).body
-    return info.get("max_input_length")
+    if await look.model_cards():
+        return None  # TEI lists no models
+    return (await look.get("/info")).body.get("max_input_length")
 
 
 async def _table(look: Look, identity: Identity) -> Unwell:

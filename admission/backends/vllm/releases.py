@@ -9,11 +9,14 @@ from admission.core.jsonbody import JsonObject
 from admission.core.server import Diagnosis
 from admission.counting.readers import responses
 
-OLDEST_PROMISED, NEWEST_TESTED = 32, 36
+OLDEST_PROMISED = 32
+NEWEST_TESTED = 36
 
 
 @dataclass(frozen=True)
 class Release:
+    """The release that is running."""
+
     # 32 for 0.32. None where /version does not say, as in a build from source.
     minor: int | None
     # It serves gpt-oss, whose prompts it renders with no chat template.
@@ -21,9 +24,13 @@ class Release:
 
     @classmethod
     def read(cls, version: object, is_harmony: bool) -> Self:
-        found = re.match(r"(\d+)\.(\d+)", str(version))
-        minor = found and int(found[1]) * 1000 + int(found[2])
-        return cls(minor if minor and minor > 1 else None, is_harmony)
+        """Read what /version gave."""
+        numbers = re.match(r"(\d+)\.(\d+)", str(version))
+        if numbers is None:
+            return cls(None, is_harmony)
+        minor = int(numbers[1]) * 1000 + int(numbers[2])
+        is_built_from_source = minor <= 1  # such a build calls itself 0.0 or 0.1
+        return cls(None if is_built_from_source else minor, is_harmony)
 
     def before(self, minor: int) -> bool:
         return self.minor is not None and self.minor < minor
@@ -50,13 +57,16 @@ class Release:
         )
 
     def diagnoses(self) -> tuple[Diagnosis, ...]:
+        """Give `doctor`'s note on a release outside those that were tested."""
+        if self.minor and self.minor > NEWEST_TESTED:
+            return (untested("vLLM", f"0.{NEWEST_TESTED}"),)
+        if not self.is_old:
+            return ()
         text = (
             f"vLLM 0.{self.minor} is older than 0.{OLDEST_PROMISED}, the oldest that the counts "
             "are promised on; those known to differ are marked inexact"
         )
-        if self.minor and self.minor > NEWEST_TESTED:
-            return (untested("vLLM", f"0.{NEWEST_TESTED}"),)
-        return (Diagnosis("note", "version", text),) if self.is_old else ()
+        return (Diagnosis("note", "version", text),)
 
     def miscounts_chat(self, request: JsonObject) -> bool:
         """Before 0.18, /tokenize leaves out images and the server's default template arguments."""
