@@ -31,33 +31,41 @@ ENCODINGS: dict[str, Callable[[], Any]] = {
 
 
 class Decoder:
-    """Of one body, as its pieces arrive."""
+    """Decompresses one body, as its pieces arrive."""
 
     def __init__(self, encoding: str) -> None:
-        self._begin = ENCODINGS[encoding]
-        self._member = self._begin()
+        self._new_member = ENCODINGS[encoding]
+        self._member = self._new_member()
         self._is_brotli = encoding == "br"
 
     @property
     def ended(self) -> bool:
-        return bool(self._member.is_finished() if self._is_brotli else self._member.eof)
+        if self._is_brotli:
+            return bool(self._member.is_finished())
+        return bool(self._member.eof)
 
     def feed(self, piece: bytes) -> Iterator[bytes]:
-        """Each step is little work, and may give nothing. It raises one of CORRUPT."""
+        """Decompress a piece in steps, some of which give nothing. It raises one of CORRUPT."""
         for start in range(0, len(piece), _BITE):
-            data, out = piece[start : start + _BITE], b""
-            while data or (out and not self.ended):
-                out, data = self._step(data)
-                yield out
+            rest = piece[start : start + _BITE]
+            has_more = True
+            while has_more:
+                output, rest = self._step(rest)
+                yield output
+                # With no input left, a decompressor may still hold output that a step cut short.
+                has_more = bool(rest) or (bool(output) and not self.ended)
 
     def _step(self, data: bytes) -> tuple[bytes, bytes]:
-        """Some output, and the input that is left."""
+        """Give some output, and the input that is left."""
         if self._is_brotli:
             return self._member.process(data, output_buffer_limit=_STEP), b""
-        if self.ended:  # gzip and zstd allow several members, and gzip allows zeros after one
-            if not (data := data.lstrip(b"\0")):
+        if self.ended:
+            # gzip and zstd allow several members, and gzip allows zeros after one.
+            data = data.lstrip(b"\0")
+            if not data:
                 return b"", b""
-            self._member = self._begin()
-        member = self._member
-        out = member.decompress(data, _STEP)
-        return out, member.unused_data if member.eof else getattr(member, "unconsumed_tail", b"")
+            self._member = self._new_member()
+        output = self._member.decompress(data, _STEP)
+        if self._member.eof:
+            return output, self._member.unused_data
+        return output, getattr(self._member, "unconsumed_tail", b"")  # zstd keeps that itself

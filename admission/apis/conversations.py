@@ -7,15 +7,19 @@ from admission.core.errors import uncountable
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
 
-_BOTH_LIMITS = ("max_tokens", "max_completion_tokens")
-
 
 def chat_output(body: JsonObject) -> OutputAsk:
-    newer, older = integer(body, "max_completion_tokens"), integer(body, "max_tokens")
-    param, tokens = ("max_tokens", older) if newer is None else ("max_completion_tokens", newer)
+    """Read a chat's output limit, which has an older name and a newer one that wins."""
+    newer = integer(body, "max_completion_tokens")
+    older = integer(body, "max_tokens")
     # Some servers read only the older field, so that one is always written.
-    fields = _BOTH_LIMITS if "max_completion_tokens" in body else _BOTH_LIMITS[:1]
-    return OutputAsk(param, tokens, floor=integer(body, "min_tokens") or 0, fields=fields)
+    fields: tuple[str, ...] = ("max_tokens",)
+    if "max_completion_tokens" in body:
+        fields += ("max_completion_tokens",)
+    floor = integer(body, "min_tokens") or 0
+    if newer is None:
+        return OutputAsk("max_tokens", older, floor=floor, fields=fields)
+    return OutputAsk("max_completion_tokens", newer, floor=floor, fields=fields)
 
 
 def moved_to_max_tokens(older: OutputAsk, newer: OutputAsk) -> OutputAsk:
@@ -34,6 +38,9 @@ def responses_input(body: JsonObject) -> list[JsonObject]:
             raise uncountable(field, "the history is on the server; send it in `input`")
     if body.get("previous_input_messages"):
         raise uncountable("previous_input_messages", "send the history in `input`")
-    given = body.get("input")
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return [] if items == [] else objects(items, "input")
+    items = body.get("input")
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    if items == []:
+        return []
+    return objects(items, "input")

@@ -16,6 +16,7 @@ _ANTHROPIC_TYPES = {
 
 
 def openai(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    """Make OpenAI's error. One that the server itself gave is passed on as it came."""
     error = {
         "message": refusal.message,
         "type": "invalid_request_error" if status < 500 else "server_error",
@@ -26,6 +27,7 @@ def openai(refusal: Refusal, status: int, count: Count) -> JsonObject:
 
 
 def anthropic(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    """Make Anthropic's error."""
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message = refusal.message
     if refusal.code is Code.CONTEXT_LENGTH_EXCEEDED and count and refusal.limit and refusal.over:
@@ -37,6 +39,7 @@ def anthropic(refusal: Refusal, status: int, count: Count) -> JsonObject:
 
 
 def plain(refusal: Refusal, status: int, count: Count) -> JsonObject:
+    """Make Ollama's error."""
     return {"error": refusal.message}
 
 

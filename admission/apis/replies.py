@@ -22,14 +22,19 @@ _ENDS = {b"{": b"}", b"[": b"]"}
 _DECODER = json.JSONDecoder()
 # Searching costs less in batches than for every chunk of a stream.
 _BATCH_BYTES = 16384
-_OVERLAP = 64
-_KEPT = 2048
+# So much of a batch is searched again with the next, for a match that spans the two.
+_OVERLAP_BYTES = 64
+# No usage is longer.
+_USAGE_BYTES = 2048
 # Parsing holds up every other request, so a larger reply is judged by its two ends.
 _PARSED_BYTES = 256 * 1024
 # One piece that inflates to more than this is a bomb, and the rest of its reply is not read.
 _MOST_INFLATED = 64 << 20
 # Anthropic's input_tokens leaves out the cache, and Cohere's the images.
-_BILLED_APART = ("cache_read_input_tokens", "cache_creation_input_tokens", "image_tokens")
+_REPORTED_APART = ("cache_read_input_tokens", "cache_creation_input_tokens", "image_tokens")
+# Plain searches for these are many times quicker than the patterns, and rule out most batches.
+_HINTS_OF_A_LIMIT = (b'"length"', b'"max_', b'"limit"')
+_HINTS_OF_AN_END = (b"DONE", b"true", b"_stop", b"response.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,106 +47,151 @@ class Answered:
 
 
 class ReplyScanner:
-    """Reads plain JSON and streams alike, compressed or not. The last bill is the reply's own."""
+    """Searches a reply's bytes as they pass, whether plain JSON or a stream, compressed or not.
+
+    It parses next to nothing. A tool's input may hold a `usage`, so the last one is the reply's.
+    """
 
     def __init__(self, api: Api, *, streamed: bool = False, encoding: str = "") -> None:
         self._api = api
-        self._bill = re.compile(rb'"%s":\s{0,8}[{\d]' % api.usage_key.encode())
+        self._usage_pattern = re.compile(rb'"%s":\s{0,8}[{\d]' % api.usage_key.encode())
         self._streamed = streamed
         self._decoder = Decoder(encoding) if encoding in ENCODINGS else None
-        self._pieces: list[bytes] = []
-        self._waiting = self._size = 0
-        self._carry = b"\n"
-        self._head = self._earlier = self._latest = b""
-        self._hit_limit = self._failed = self._ended = self._has_event = False
+
+        self._unsearched = bytearray()
+        self._searched_bytes = 0
+        # The start of the reply, and the end of what has been searched.
+        self._head = b""
+        self._tail = b"\n"
+        # The bytes from the start of the last two values of the usage key.
+        self._latest_usage = b""
+        self._earlier_usage = b""
+
+        self._hit_limit = False
+        self._failed = False
+        self._has_event = False
+        self._has_last_event = False
 
     def feed(self, piece: bytes) -> None:
+        """Take the next piece of the reply."""
         if self._decoder is None:
-            return self._take(piece)
-        most = self._size + _MOST_INFLATED
-        try:
-            for inflated in () if self._failed else self._decoder.feed(piece):
-                self._take(inflated)
-                if self._size > most:
-                    raise EOFError
-        except CORRUPT:
-            self._failed = True
+            self._take(piece)
+        elif not self._failed:
+            self._take_compressed(piece, self._decoder)
 
     def usage(self) -> int | None:
+        """Give the prompt's tokens, as the reply has reported them so far."""
         self._search()
         # An Anthropic stream may end on a usage that has only the output.
-        return _prompt_tokens(self._latest) or _prompt_tokens(self._earlier) or None
+        return _prompt_tokens(self._latest_usage) or _prompt_tokens(self._earlier_usage) or None
 
     def answered(self) -> Answered | None:
-        """None for an error, for a page, and for a stream that stopped short of its last event."""
-        bill = self.usage()
-        found = _OUTPUT.search(self._latest)
-        output = int(found[1]) if found else None
-        whole = (self._ended and self._has_event) if self._streamed else self._is_answer(bill)
-        return Answered(bill, self._hit_limit, output) if whole and not self._failed else None
+        """Describe the answer. There is none in an error, a page, or a stream that broke off."""
+        usage = self.usage()
+        if self._streamed:
+            is_whole = self._has_event and self._has_last_event
+        else:
+            is_whole = self._is_answer(has_usage=usage is not None)
+        if self._failed or not is_whole:
+            return None
+        output = _OUTPUT.search(self._latest_usage)
+        return Answered(usage, self._hit_limit, int(output[1]) if output else None)
 
-    def _is_answer(self, bill: int | None) -> bool:
-        if self._size > _PARSED_BYTES:
-            named = any(b'"%s"' % key.encode() in self._head for key in self._api.answer_keys)
-            closed = _ENDS.get(self._head.lstrip()[:1]) == self._carry.rstrip()[-1:]
-            return closed and bool(bill or named)
+    def _is_answer(self, *, has_usage: bool) -> bool:
+        if self._searched_bytes > _PARSED_BYTES:
+            has_key = any(encode(key) in self._head for key in self._api.answer_keys)
+            opening = self._head.lstrip()[:1]
+            is_closed = _ENDS.get(opening) == self._tail.rstrip()[-1:]
+            return is_closed and (has_usage or has_key)
         try:
             parsed = json.loads(self._head.decode("utf-8-sig", "replace"))
         except (ValueError, RecursionError):
             return False
+        if not parsed:
+            return False
         # llama.cpp answers several prompts with a list.
-        return bool(parsed) and all(
-            isinstance(one, dict)
-            and not one.get("error")
-            and (bill or any(key in one for key in self._api.answer_keys))
-            for one in (parsed if isinstance(parsed, list) else [parsed])
-        )
+        replies = parsed if isinstance(parsed, list) else [parsed]
+        return all(self._holds_an_answer(reply, has_usage) for reply in replies)
+
+    def _holds_an_answer(self, reply: object, has_usage: bool) -> bool:
+        if not isinstance(reply, dict) or reply.get("error"):
+            return False
+        return has_usage or any(key in reply for key in self._api.answer_keys)
+
+    def _take_compressed(self, piece: bytes, decoder: Decoder) -> None:
+        inflated_bytes = 0
+        try:
+            for inflated in decoder.feed(piece):
+                self._take(inflated)
+                inflated_bytes += len(inflated)
+                if inflated_bytes > _MOST_INFLATED:
+                    self._failed = True
+                    return
+        except CORRUPT:
+            self._failed = True
 
     def _take(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-        self._waiting += len(piece)
-        if self._waiting > _BATCH_BYTES:
+        self._unsearched += piece
+        if len(self._unsearched) > _BATCH_BYTES:
             self._search()
 
     def _search(self) -> None:
-        fresh = b"".join(self._pieces)
-        self._pieces, self._waiting, self._size = [], 0, self._size + len(fresh)
-        if not self._streamed and (room := _PARSED_BYTES - len(self._head)) > 0:
-            self._head += fresh[:room]
-        if 0 < len(self._latest) < _KEPT:
-            self._latest += fresh[:_KEPT]
-        window = self._carry + fresh
-        for match in self._bill.finditer(window):
-            if match.end() > len(self._carry):
+        fresh = bytes(self._unsearched)
+        self._unsearched.clear()
+        self._searched_bytes += len(fresh)
+        if not self._streamed:
+            self._head += fresh[: _PARSED_BYTES - len(self._head)]
+        if 0 < len(self._latest_usage) < _USAGE_BYTES:
+            self._latest_usage += fresh[:_USAGE_BYTES]  # it may have been cut by a batch's end
+
+        batch = self._tail + fresh
+        for match in self._usage_pattern.finditer(batch):
+            is_new = match.end() > len(self._tail)
+            if is_new:
                 start = match.end() - 1
-                self._earlier, self._latest = self._latest, window[start : start + _KEPT]
-        # Plain searches are many times quicker, and rule out nearly every batch.
-        if b'"length"' in window or b'"max_' in window or b'"limit"' in window:
-            self._hit_limit |= bool(_HIT_LIMIT.search(window))
+                self._earlier_usage = self._latest_usage
+                self._latest_usage = batch[start : start + _USAGE_BYTES]
+        if _has_any(batch, _HINTS_OF_A_LIMIT) and _HIT_LIMIT.search(batch):
+            self._hit_limit = True
         if self._streamed:
-            self._has_event |= b"{" in window
-            self._failed |= b"error" in window and bool(_STREAM_ERROR.search(window))
-            if any(word in window for word in (b"DONE", b"true", b"_stop", b"response.")):
-                self._ended = self._ended or bool(STREAM_END.search(window))
-        self._carry = window[-_OVERLAP:]
+            self._search_events(batch)
+        self._tail = batch[-_OVERLAP_BYTES:]
+
+    def _search_events(self, batch: bytes) -> None:
+        if b"{" in batch:
+            self._has_event = True
+        if b"error" in batch and _STREAM_ERROR.search(batch):
+            self._failed = True
+        if _has_any(batch, _HINTS_OF_AN_END) and STREAM_END.search(batch):
+            self._has_last_event = True
 
 
 def usage_in(reply: JsonObject, api: Api) -> int | None:
-    """For the reply to a call of the proxy's own."""
+    """Give the prompt's tokens in the parsed reply to a call of the proxy's own."""
     scanner = ReplyScanner(api)
     scanner.feed(encode(reply))
     answered = scanner.answered()
     return answered.usage if answered else None
 
 
-def _prompt_tokens(found: bytes) -> int | None:
+def _has_any(batch: bytes, hints: tuple[bytes, ...]) -> bool:
+    return any(hint in batch for hint in hints)
+
+
+def _prompt_tokens(from_usage_on: bytes) -> int | None:
+    """Read the value of a usage key, which is a number or an object."""
+    if not from_usage_on:
+        return None
     try:
-        bill = _DECODER.raw_decode(found.decode(errors="replace"))[0] if found else None
+        usage, _ = _DECODER.raw_decode(from_usage_on.decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
-    if not isinstance(bill, dict):
-        return bill if isinstance(bill, int) else None
-    tokens = bill.get("prompt_tokens", bill.get("input_tokens"))
+    if isinstance(usage, int):
+        return usage
+    if not isinstance(usage, dict):
+        return None
+    tokens = usage.get("prompt_tokens", usage.get("input_tokens"))
     if not isinstance(tokens, int):
         return None
-    return tokens + sum(bill[name] for name in _BILLED_APART if isinstance(bill.get(name), int))
+    further = [usage.get(name) for name in _REPORTED_APART]
+    return tokens + sum(number for number in further if isinstance(number, int))

@@ -81,6 +81,15 @@ def encode(value: Any) -> bytes:
     return _COMPACT.encode(value).encode(errors="backslashreplace")
 
 
+def merged(*objects: bytes) -> bytes:
+    """Join objects that `encode` has made into one. Parsing them again would take more memory.
+
+    A field that two of them have is there twice, and the servers take the later.
+    """
+    insides = [encoded.removeprefix(b"{").removesuffix(b"}") for encoded in objects]
+    return b"{" + b",".join(inside for inside in insides if inside) + b"}"
+
+
 def parsing_charge(size: int) -> int:
     """The memory that work on a body of `size` bytes may take, beyond what is set aside."""
     return max(size * _PARSING_BYTES_PER_BYTE - _FREE_PARSING_BYTES, 0)

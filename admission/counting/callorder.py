@@ -27,16 +27,22 @@ PROBE = Chat(
 
 
 def put_names_first(prompt: str) -> str:
-    pieces, done = [], 0
+    """Swap `arguments` and `name` in each call that a rendered prompt holds."""
+    pieces = []
+    copied_to = 0
     for opening in _OPENING.finditer(prompt):
-        if opening.start() < done:
+        if opening.start() < copied_to:
             continue  # inside the arguments of the last call
         try:
-            _, end = _DECODER.raw_decode(prompt, opening.end())
+            _, arguments_end = _DECODER.raw_decode(prompt, opening.end())
         except (ValueError, RecursionError):
             continue
-        if closing := _CLOSING.match(prompt, end):
-            start = opening.start(1)
-            pieces += [prompt[done:start], closing[2], closing[1], prompt[start:end]]
-            done = closing.end()
-    return "".join([*pieces, prompt[done:]])
+        closing = _CLOSING.match(prompt, arguments_end)
+        if closing is None:
+            continue
+        arguments_start = opening.start(1)
+        comma, name = closing.groups()
+        arguments = prompt[arguments_start:arguments_end]
+        pieces += [prompt[copied_to:arguments_start], name, comma, arguments]
+        copied_to = closing.end()
+    return "".join(pieces) + prompt[copied_to:]

@@ -26,11 +26,14 @@ class TooLongToCount(Exception):
 
 
 class CountingCalls:
+    """Calls one server on a caller's behalf."""
+
     def __init__(self, client: Client, origin: str) -> None:
         self._client = client
         self.origin = origin
 
     async def send(self, path: str, payload: bytes | None, caller: Caller) -> Answer:
+        """Make a call, and give its answer whatever the status."""
         call = self._client.call if caller.is_client else self._client.insist
         # Counting changes nothing, so a connection that broke is worth a second try.
         for _ in range(2):
@@ -43,17 +46,20 @@ class CountingCalls:
         raise count_failed(why)
 
     async def ask(self, path: str, payload: bytes | None, caller: Caller) -> JsonObject:
+        """Make a call, and give its body. Any status but 200 raises."""
         answer = await self.send(path, payload, caller)
         if answer.status != 200:
             raise self.blame(path, answer, caller)
         return answer.body
 
     def blame(self, path: str, answer: Answer, caller: Caller) -> Refusal:
-        """The client's mistake in the server's own words, or else the server's failure."""
-        if answer.status == 403 and not answer.body and {"Host", "Origin"} & caller.headers.keys():
+        """Make the error for an answer: the client's mistake, or else the server's failure."""
+        shows_its_page = "Host" in caller.headers or "Origin" in caller.headers
+        if answer.status == 403 and not answer.body and shows_its_page:
             message = "The server turns away requests with this `Host` or `Origin` header."
             return Refusal(Code.INVALID_REQUEST, message, server_status=403)
-        if answer.status in (401, 403) and (self._client.credentials or not caller.brings_key):
+        key_is_the_proxys = bool(self._client.credentials) or not caller.brings_key
+        if answer.status in (401, 403) and key_is_the_proxys:
             return self.failed(path, f"answered {answer.status}; check --upstream-api-key")
         if answer.status == 503:
             return Refusal(Code.OVERLOADED, f"{self.origin} answered 503 when asked for a count")
@@ -67,6 +73,7 @@ class CountingCalls:
         )
 
     def failed(self, path: str, how: str) -> Refusal:
+        """Make the error for a call that the server failed."""
         # A query may hold the client's text, and this message is logged.
         return count_failed(f"{self.origin}{path.partition('?')[0]} {how}")
 

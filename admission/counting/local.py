@@ -32,11 +32,12 @@ def load_pretrained(name: str, **options: Any) -> Any:
 
 
 class LocalTokenizer:
-    """Safe to call from several threads, and it releases the GIL while it encodes."""
+    """A model's tokenizer and chat template. Several threads may use it at once."""
 
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
-        self._pretrained = pretrained = load_pretrained(name, **options)
+        pretrained = load_pretrained(name, **options)
+        self._pretrained = pretrained
         source = str(pretrained.chat_template)
         knows_developer = '"developer"' in source or "'developer'" in source
         # The ways in which vLLM may prepare a chat for this template. The first is the usual one.
@@ -73,9 +74,10 @@ class LocalTokenizer:
         return len(self._encode(prompt))
 
     def _encode(self, prompt: Text) -> Any:
-        text, special = prompt.text, prompt.add_special_tokens
+        text = prompt.text
+        special = prompt.add_special_tokens
         if not text.isascii():
-            utf8(text)
+            utf8(text)  # it refuses a lone surrogate in plain words
         if self._fast:
             try:
                 return self._fast.encode(text, add_special_tokens=special)
@@ -84,7 +86,7 @@ class LocalTokenizer:
         return self._reference.encode_batch_fast([text], add_special_tokens=special)[0]
 
     def _load_fast(self) -> Any:
-        """fastokens, if it supports this tokenizer (BPE only) and agrees with it."""
+        """Load fastokens, if it supports this tokenizer (BPE only) and agrees with it."""
         import fastokens
 
         try:

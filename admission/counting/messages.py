@@ -11,17 +11,17 @@ _TOOL_FIELDS = ("name", "description", "strict", "defer_loading")
 
 
 def as_chat(request: JsonObject) -> JsonObject:
-    """System turns are merged into the first, as they are unless vLLM has --chat-template."""
-    turns = request["messages"]
-    inline = [turn["content"] for turn in turns if turn["role"] == "system"]
-    given = request.get("system")
-    # A string is kept whole here. The chat route may yet strip its first line.
-    opening = [given] if isinstance(given, str) else _system(given)
-    system = "".join([*opening, *(text for one in inline for text in _system(one))])
-    messages = [{"role": "system", "content": system}] if system else []
-    for turn in turns:
-        if turn["role"] != "system":
-            messages += _messages(turn)
+    """Restate a request for /tokenize."""
+    messages = []
+    if system := _merged_system(request):
+        messages.append({"role": "system", "content": system})
+    for turn in request["messages"]:
+        if turn["role"] == "system":
+            continue
+        if isinstance(turn["content"], str):
+            messages.append({"role": turn["role"], "content": turn["content"]})
+        else:
+            messages += _messages(turn["role"], turn["content"])
     chat: JsonObject = {"messages": messages}
     if request.get("tools"):
         chat["tools"] = [_tool(tool) for tool in request["tools"]]
@@ -34,16 +34,31 @@ def as_chat(request: JsonObject) -> JsonObject:
     return chat
 
 
-def _system(content: Any) -> Iterator[str]:
-    blocks = [{"text": content}] if isinstance(content, str) else content or ()
-    texts = (block.get("text") or "" for block in blocks)
-    return (text for text in texts if not text.startswith(BILLING_HEADER))
+def _merged_system(request: JsonObject) -> str:
+    """Join `system` and every system turn, as vLLM does unless it has --chat-template."""
+    system = request.get("system")
+    # A string is kept whole here. The chat route may yet strip its first line.
+    texts = [system] if isinstance(system, str) else _system_texts(system)
+    for turn in request["messages"]:
+        if turn["role"] == "system":
+            texts += _system_texts(turn["content"])
+    return "".join(texts)
 
 
-def _messages(turn: JsonObject) -> Iterator[JsonObject]:
-    role, given = turn["role"], turn["content"]
-    blocks = [] if isinstance(given, str) else given
-    message = {"role": role, "content": given} if isinstance(given, str) else {"role": role}
+def _system_texts(content: Any) -> list[str]:
+    texts = [block.get("text") or "" for block in _as_blocks(content)]
+    return [text for text in texts if not text.startswith(BILLING_HEADER)]
+
+
+def _as_blocks(content: Any) -> list[JsonObject]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content or []
+
+
+def _messages(role: str, blocks: list[JsonObject]) -> Iterator[JsonObject]:
+    """Give one message for each tool result in a turn, and then one for its own content."""
+    message: JsonObject = {"role": role}
     parts = []
     for block in blocks:
         kind = block["type"]
@@ -71,26 +86,29 @@ def _call(block: JsonObject) -> JsonObject:
 
 
 def _result(block: JsonObject) -> Iterator[JsonObject]:
-    content = block.get("content") or ""
-    items: list[JsonObject] = (
-        [{"type": "text", "text": content}] if isinstance(content, str) else content
-    )
-    texts = [item.get("text", "") for item in items if item.get("type") == "text"]
-    # A reference to a tool is rendered by its name, where the template takes only text.
-    texts[:0] = [
-        item.get("tool_name") or item.get("name") or ""
-        for item in items
-        if item.get("type") == "tool_reference"
-    ]
-    called = block.get("tool_use_id") or ""
-    yield {"role": "tool", "tool_call_id": called, "content": "\n".join(texts)}
-    if images := [_image(item.get("source", {})) for item in items if item.get("type") == "image"]:
+    """Give a tool's result as a message, and any images in it as a user's message after that."""
+    tool_names = []
+    texts = []
+    images = []
+    for item in _as_blocks(block.get("content") or ""):
+        if item.get("type") == "text":
+            texts.append(item.get("text", ""))
+        elif item.get("type") == "tool_reference":
+            # It is rendered by its name, where the template takes only text.
+            tool_names.append(item.get("tool_name") or item.get("name") or "")
+        elif item.get("type") == "image":
+            images.append(_image(item.get("source", {})))
+    call_id = block.get("tool_use_id") or ""
+    yield {"role": "tool", "tool_call_id": call_id, "content": "\n".join(tool_names + texts)}
+    if images:
         yield {"role": "user", "content": images}
 
 
 def _image(source: JsonObject) -> JsonObject:
-    inline = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data', '')}"
-    url = source.get("url", "") if source.get("type") == "url" else inline
+    if source.get("type") == "url":
+        url = source.get("url", "")
+    else:
+        url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data', '')}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 

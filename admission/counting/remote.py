@@ -11,12 +11,12 @@ from typing import Any
 from admission.core.errors import Code, Refusal, invalid, not_ready, uncountable
 from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
-from admission.core.jsonbody import JsonObject, encode
+from admission.core.jsonbody import JsonObject, encode, merged
 from admission.counting.callorder import PROBE, put_names_first
 from admission.counting.calls import CountingCalls, TooLongToCount, are_ids, map_bounded
 from admission.counting.conversation import with_effort_as_argument
 from admission.counting.messages import as_chat
-from admission.counting.prompts import Chat, Text, is_media
+from admission.counting.prompts import TOKENIZE, Chat, Text, is_media
 from admission.runtime import workers
 from admission.runtime.client import Client
 
@@ -39,9 +39,11 @@ class Query:
 
 
 class RemoteTokenizer:
+    """The tokenizer of one server, used through its routes."""
+
     def __init__(self, client: Client, origin: str, facts: Facts) -> None:
         self.calls = CountingCalls(client, origin)
-        # The length in the latest reply for each model. It shows a restart before a poll does.
+        # The length in the latest reply for each model. It shows a restart before a probe does.
         self.model_lens = Facts(seconds=LASTING)
         # From 0.33 the server may map an effort to another, so it must be left to read the field.
         self.reads_effort = True
@@ -49,121 +51,136 @@ class RemoteTokenizer:
         self._facts = facts
 
     async def check(self) -> list[int]:
-        """Raise unless a count can be had now: `not_ready` only if there is no such route."""
+        """Tokenize one word, or raise. The error is `not_ready` only if the route is missing."""
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
                 return await self.ids(Text("ready", add_special_tokens=False), Caller())
         except TimeoutError:
-            silent = f"{self.calls.origin}/tokenize was silent for {_CHECK_SECONDS} s"
-            raise Refusal(Code.UPSTREAM_TIMEOUT, silent) from None
+            why = f"{self.calls.origin}/tokenize was silent for {_CHECK_SECONDS} s"
+            raise Refusal(Code.UPSTREAM_TIMEOUT, why) from None
 
     async def ask_if_it_reads_effort(self) -> bool:
-        """A /tokenize that reads `reasoning_effort` rejects a number there."""
-        asked = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": 7}
-        answer = await self.calls.send("/tokenize", encode(asked), Caller())
+        """Send a number as `reasoning_effort`, which a /tokenize that reads the field rejects."""
+        request = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": 7}
+        answer = await self.calls.send(TOKENIZE, encode(request), Caller())
         return answer.status == 400 and "reasoning_effort" in answer.complaint
 
     async def ask_if_it_shortens_ids(self) -> bool:
-        """With Mistral's tokenizer the chat route keeps nine characters, and /tokenize no more."""
-        long = encode(PROBE.request).replace(b"call12345", b"call_0123456789")
-        statuses = [
-            (await self.calls.send("/tokenize", one, Caller())).status
-            for one in (long, encode(PROBE.request))
-        ]
-        return statuses == [400, 200]
+        """Send a call's long id, which Mistral's tokenizer rejects, and the chat route shortens."""
+        with_short_id = encode(PROBE.request)
+        with_long_id = with_short_id.replace(b"call12345", b"call_0123456789")
+        long_answer = await self.calls.send(TOKENIZE, with_long_id, Caller())
+        short_answer = await self.calls.send(TOKENIZE, with_short_id, Caller())
+        return long_answer.status == 400 and short_answer.status == 200
 
     def query(self, prompt: Text | Chat, caller: Caller) -> Query:
-        named = {} if caller.model is None else {"model": caller.model}
+        """Make the call that counts a prompt."""
         if isinstance(prompt, Text):
             text = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
-            return Query("/tokenize", encode(named | text))
-        request = prompt.request if self.reads_effort else with_effort_as_argument(prompt.request)
-        if self.shortens_ids and prompt.route == "/tokenize":
+            return Query(TOKENIZE, _encode_for(caller, text))
+        request = prompt.request
+        if not self.reads_effort:
+            request = with_effort_as_argument(request)
+        if self.shortens_ids and prompt.route == TOKENIZE:
             request = request | {"messages": list(map(_with_short_ids, request["messages"]))}
-        return Query(prompt.route, encode(named | request), prompt.names_first)
+        return Query(prompt.route, _encode_for(caller, request), prompt.names_first)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:
         return await self.ids_of(self.query(prompt, caller), caller)
 
-    async def spelling(self, chat: Chat, caller: Caller) -> str:
-        asked = self.query(Chat(chat.request | {"return_token_strs": True}), caller)
-        reply = await self._ask("/tokenize", asked.payload, caller)
-        if isinstance(spelled := reply.get("token_strs"), list):
-            return "".join(map(str, spelled))
-        if not are_ids(ids := reply.get("tokens")):
-            raise self.calls.failed("/tokenize", "answered with no list of tokens")
-        return await self._text(ids, caller)  # SGLang spells no tokens
-
     async def ids_of_each(self, prompts: Sequence[Text], caller: Caller) -> list[list[int]]:
         return await map_bounded(partial(self.ids, caller=caller), prompts)
 
+    async def ids_of(self, query: Query, caller: Caller) -> list[int]:
+        """Make a call to /tokenize, and note the context length in its reply."""
+        reply = await self._ask(TOKENIZE, query.payload, caller)
+        ids = reply.get("tokens")
+        if not are_ids(ids) or reply.get("count", len(ids)) != len(ids):
+            raise self.calls.failed(TOKENIZE, "answered with no list of tokens")
+        model_len = reply.get("max_model_len")
+        if isinstance(model_len, int) and model_len > 0:
+            self.model_lens.put(caller.model or "", model_len)
+        return ids
+
+    async def spelling(self, chat: Chat, caller: Caller) -> str:
+        """Give a chat's tokens, spelled out and joined."""
+        query = self.query(Chat(chat.request | {"return_token_strs": True}), caller)
+        reply = await self._ask(TOKENIZE, query.payload, caller)
+        if isinstance(reply.get("token_strs"), list):
+            return "".join(map(str, reply["token_strs"]))
+        ids = reply.get("tokens")
+        if not are_ids(ids):
+            raise self.calls.failed(TOKENIZE, "answered with no list of tokens")
+        return await self._text(ids, caller)  # SGLang spells no tokens
+
     async def length(self, query: Query, caller: Caller) -> int:
-        if query.route != "/tokenize":
+        """Give the tokens in a prompt, as its own route will find them."""
+        if query.route != TOKENIZE:
             return await self._messages_length(query, caller)
         ids = await self.ids_of(query, caller)
         if query.names_first and await self._prints_calls(caller):
-            text = await self._text(ids, caller)
-            texts = [Text(one, add_special_tokens=False) for one in (put_names_first(text), text)]
-            reordered, as_rendered = map(len, await self.ids_of_each(texts, caller))
-            return len(ids) + reordered - as_rendered
+            return len(ids) + await self._gain_from_names_first(ids, caller)
         return len(ids)
 
     async def length_in_pieces(self, query: Query, caller: Caller, limit: int) -> int:
-        """For a prompt over /tokenize's own limit: a few tokens off, where a seam splits a word."""
-        pieces: list[str] = []
+        """Estimate a prompt that is over /tokenize's own limit, from its long texts in pieces.
 
-        def shortened(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: shortened(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [shortened(item) for item in value]
-            if not isinstance(value, str) or len(value) < _KEPT_CHARS or is_media(value):
-                return value
-            opening, *rest = _split(value, _KEPT_CHARS)
-            pieces.extend(_split("".join(rest), max(limit // _MOST_TOKENS_PER_CHAR, _KEPT_CHARS)))
-            return opening
+        It is a few tokens off, where a seam splits a word.
+        """
+        request, removed_texts = _without_long_texts(json.loads(query.payload))
+        piece_chars = max(limit // _MOST_TOKENS_PER_CHAR, _KEPT_CHARS)
+        pieces = [
+            Text(piece, add_special_tokens=False)
+            for text in removed_texts
+            for piece in _split(text, piece_chars)
+        ]
+        removed_tokens = sum(map(len, await self.ids_of_each(pieces, caller)))
+        return await self.length(Query(query.route, encode(request)), caller) + removed_tokens
 
-        short = Query(query.route, encode(shortened(json.loads(query.payload))))
-        texts = [Text(piece, add_special_tokens=False) for piece in pieces]
-        rest = sum(map(len, await self.ids_of_each(texts, caller)))
-        return await self.length(short, caller) + rest
-
-    async def ids_of(self, query: Query, caller: Caller) -> list[int]:
-        reply = await self._ask("/tokenize", query.payload, caller)
-        tokens, model_len = reply.get("tokens"), reply.get("max_model_len")
-        if not are_ids(tokens) or reply.get("count", len(tokens)) != len(tokens):
-            raise self.calls.failed("/tokenize", "answered with no list of tokens")
-        if isinstance(model_len, int) and model_len > 0:
-            self.model_lens.put(caller.model or "", model_len)
-        return tokens
+    async def _gain_from_names_first(self, ids: list[int], caller: Caller) -> int:
+        """Give the tokens by which a prompt grows when its calls are reordered (callorder.py)."""
+        text = await self._text(ids, caller)
+        versions = [
+            Text(put_names_first(text), add_special_tokens=False),
+            Text(text, add_special_tokens=False),
+        ]
+        reordered, as_rendered = await self.ids_of_each(versions, caller)
+        return len(reordered) - len(as_rendered)
 
     async def _messages_length(self, query: Query, caller: Caller) -> int:
+        def restate() -> Query:
+            return self.query(Chat(as_chat(json.loads(query.payload))), caller)
+
         try:
             return await self._ask_messages(query, caller)
         except TooLongToCount as stopped:
-            # The Messages routes stop at the model's length. /tokenize goes on.
-            def restate() -> Query:
-                return self.query(Chat(as_chat(json.loads(query.payload))), caller)
-
-            chat = await workers.run(len(query.payload), restate)
-            return max(await self.length(chat, caller), stopped.at_least)
+            # The Messages routes stop at the context length. /tokenize goes on.
+            as_a_chat = await workers.run(len(query.payload), restate)
+            return max(await self.length(as_a_chat, caller), stopped.at_least)
 
     async def _ask_messages(self, query: Query, caller: Caller) -> int:
         try:
             length = (await self._ask(query.route, query.payload, caller)).get("input_tokens")
         except Refusal as refusal:
-            if refusal.code is not Code.UNCOUNTABLE:
+            is_route_missing = refusal.code is Code.UNCOUNTABLE
+            if not is_route_missing:
                 raise
-            # `vllm launch render`, which lets `check` run with no GPU, has only this route. It
-            # wants an output limit, above any thinking budget.
-            limit = b'{"max_tokens":%d,' % self.model_lens.get("", 1)
-            reply = await self._ask("/v1/messages/render", limit + query.payload[1:], caller)
-            length = len(ids) if are_ids(ids := reply.get("token_ids")) else None
+            length = await self._ask_render_server(query, caller)
         if not isinstance(length, int) or length < 0:
             raise self.calls.failed(query.route, "answered with no count")
         return length
 
+    async def _ask_render_server(self, query: Query, caller: Caller) -> int | None:
+        """Count on `vllm launch render`, which lets `check` run with no GPU."""
+        # It wants an output limit, above any thinking budget.
+        output_limit = encode({"max_tokens": self.model_lens.get("", 1)})
+        reply = await self._ask("/v1/messages/render", merged(output_limit, query.payload), caller)
+        ids = reply.get("token_ids")
+        return len(ids) if are_ids(ids) else None
+
     async def _prints_calls(self, caller: Caller) -> bool:
+        """Whether the template prints a past call whole, so that the order of its keys matters."""
+
         async def ask() -> bool:
             text = await self._text(await self.ids(PROBE, caller), caller)
             return put_names_first(text) != text
@@ -174,9 +191,9 @@ class RemoteTokenizer:
             return True  # unknown, and the longer way is right for any template
 
     async def _text(self, ids: list[int], caller: Caller) -> str:
-        named = {} if caller.model is None else {"model": caller.model}
-        reply = await self._ask("/detokenize", encode({**named, "tokens": ids}), caller)
-        if not isinstance(text := reply.get("prompt", reply.get("text")), str):
+        reply = await self._ask("/detokenize", _encode_for(caller, {"tokens": ids}), caller)
+        text = reply.get("prompt", reply.get("text"))
+        if not isinstance(text, str):
             raise self.calls.failed("/detokenize", "answered with no text")
         return text
 
@@ -184,37 +201,72 @@ class RemoteTokenizer:
         answer = await self.calls.send(route, payload, caller)
         if answer.status == 200:
             return answer.body
-        said = answer.complaint
-        if answer.status in (404, 405) and not said:
-            if route == "/tokenize":
+        complaint = answer.complaint
+        if answer.status in (404, 405) and not complaint:
+            if route == TOKENIZE:
                 raise not_ready(f"{self.calls.origin} has no /tokenize")
             raise uncountable("messages", f"the server has no {route}")
-        if answer.status == 400 and (limit := _TOKENIZE_LIMIT.search(said[:100])):
-            raise TooLongToCount(int(limit[1]) + 1)
-        if answer.status == 400 and (size := _WITH_IMAGES.match(said)):
-            raise TooLongToCount(int(size[1]))
-        if answer.status == 400 and said.startswith(_NOT_UNICODE):
-            why = f"The prompt holds a lone surrogate, which is not valid Unicode: {said}"
-            raise invalid(why)
+        if answer.status == 400:
+            _raise_if_known(complaint)
         raise self.calls.blame(route, answer, caller)
 
 
+def _raise_if_known(complaint: str) -> None:
+    """Raise the proxy's own error for those complaints of vLLM's that it understands."""
+    if limit := _TOKENIZE_LIMIT.search(complaint[:100]):
+        raise TooLongToCount(int(limit[1]) + 1)
+    if size := _WITH_IMAGES.match(complaint):
+        raise TooLongToCount(int(size[1]))
+    if complaint.startswith(_NOT_UNICODE):
+        raise invalid(f"The prompt holds a lone surrogate, which is not valid Unicode: {complaint}")
+
+
+def _encode_for(caller: Caller, request: JsonObject) -> bytes:
+    """Encode a request, with the caller's model if it names one."""
+    if caller.model is None:
+        return encode(request)
+    return encode({"model": caller.model, **request})
+
+
 def _with_short_ids(holder: Any) -> Any:
+    """Copy a message or a call with the last nine characters of each id, as the chat route does."""
     if not isinstance(holder, dict):
         return holder
-    ids = {k: v[-9:] for k in ("id", "tool_call_id") if isinstance(v := holder.get(k), str)}
-    calls = holder.get("tool_calls")
-    shortened = {"tool_calls": list(map(_with_short_ids, calls))} if isinstance(calls, list) else {}
     # Beside a null content, /tokenize parses the calls into a form that Mistral rejects.
-    return {key: one for key, one in holder.items() if one is not None} | ids | shortened
+    copied = {key: value for key, value in holder.items() if value is not None}
+    for key in "id", "tool_call_id":
+        if isinstance(copied.get(key), str):
+            copied[key] = copied[key][-9:]
+    if isinstance(copied.get("tool_calls"), list):
+        copied["tool_calls"] = [_with_short_ids(call) for call in copied["tool_calls"]]
+    return copied
 
 
-def _split(text: str, most: int) -> Iterator[str]:
-    """Pieces of at most so many characters, each of which starts at a space where there is one."""
+def _without_long_texts(request: JsonObject) -> tuple[JsonObject, list[str]]:
+    """Give a request with only the opening of each long text, and the rest of each."""
+    removed_texts = []
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shortened(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [shortened(item) for item in value]
+        if not isinstance(value, str) or len(value) < _KEPT_CHARS or is_media(value):
+            return value
+        opening = next(_split(value, _KEPT_CHARS))
+        removed_texts.append(value.removeprefix(opening))
+        return opening
+
+    return shortened(request), removed_texts
+
+
+def _split(text: str, most_chars: int) -> Iterator[str]:
+    """Give a text in pieces, each of which starts at a space where there is one."""
     start = 0
     while start < len(text):
-        end = start + most
-        if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
-            end = space
+        end = start + most_chars
+        last_space = text.rfind(" ", start + 1, end)
+        if end < len(text) and last_space > 0:
+            end = last_space
         yield text[start:end]
         start = end

@@ -8,21 +8,23 @@ _OFF = (None, False, "do_not_truncate", "do_not_pad")
 
 
 def check_switches(holder: JsonObject, name: str, within: str = "") -> None:
-    """The server's count would be of the prompt already cut, so no switch may be on."""
-    kwargs, door = holder.get(name), within + name
-    if not isinstance(kwargs, dict):
+    """Raise if the arguments in the field `name` would cut or pad, which no count would show."""
+    arguments = holder.get(name)
+    if not isinstance(arguments, dict):
         return
-    switches = [name for name in ("truncation", "padding") if kwargs.get(name) not in _OFF]
+    path = within + name
+    switches_on = [key for key in ("truncation", "padding") if arguments.get(key) not in _OFF]
     # A chat template turns truncation off unless it is asked for. A processor does not.
-    cuts_by_default = door != "chat_template_kwargs" and kwargs.get("truncation") is None
-    if cuts_by_default and kwargs.get("max_length") is not None:
-        switches.append("max_length")
-    if switches:
+    cuts_by_default = path != "chat_template_kwargs" and arguments.get("truncation") is None
+    if cuts_by_default and arguments.get("max_length") is not None:
+        switches_on.append("max_length")
+    if switches_on:
+        param = f"{path}.{switches_on[0]}"
         raise Refusal(
             Code.TRUNCATION_REFUSED,
-            f"`{door}.{switches[0]}` can cut or pad the prompt where no count sees it. "
+            f"`{param}` can cut or pad the prompt where no count sees it. "
             "Send the request without it.",
-            param=f"{door}.{switches[0]}",
+            param=param,
         )
     for inner in "tokenizer_kwargs", "text_kwargs":
-        check_switches(kwargs, inner, f"{door}.")
+        check_switches(arguments, inner, f"{path}.")

@@ -8,7 +8,7 @@ from admission.core.jsonbody import JsonObject
 
 def as_chat(body: JsonObject) -> JsonObject:
     """Restate a request for /apply-template."""
-    chat = {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
+    chat: JsonObject = {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
     if body.get("tools"):
         chat["tools"] = [_tool(tool) for tool in body["tools"]]
     messages = []

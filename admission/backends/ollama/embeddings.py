@@ -8,8 +8,7 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 
-from admission.backends.ollama.encoded import merged
-from admission.core.jsonbody import JsonObject, encode
+from admission.core.jsonbody import JsonObject, encode, merged
 
 
 def packed(reply: JsonObject) -> JsonObject:

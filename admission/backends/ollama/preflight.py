@@ -19,7 +19,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.backends.ollama.encoded import merged
 from admission.backends.ollama.models import LEAST_FOR_VISION, Models, advice_on_length
 from admission.backends.ollama.native import Native, as_preflight
 from admission.backends.ollama.runner import Runner, TooLong
@@ -27,7 +26,7 @@ from admission.backends.ollama.sizing import size_of
 from admission.core.count import Basis, Count
 from admission.core.endpoint import Measurement
 from admission.core.job import Caller, Job
-from admission.core.jsonbody import JsonObject, encode
+from admission.core.jsonbody import JsonObject, encode, merged
 from admission.core.limits import InputLimit, Window
 from admission.counting.calls import CALLS_AT_ONCE, map_bounded
 

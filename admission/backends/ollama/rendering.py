@@ -11,7 +11,8 @@ RENDER_ONLY: JsonObject = {"_debug_render_only": True}
 async def render(models: Models, skeleton: Native, caller: Caller) -> str:
     """Give the text that a skeleton renders to."""
     model = await models.find(caller)
-    request = as_preflight(skeleton) | {"truncate": False} | RENDER_ONLY
+    request = as_preflight(skeleton) | RENDER_ONLY
+    request["truncate"] = False
     if not skeleton.passes_think(request.get("think"), model):
         del request["think"]
 

@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 
 from admission.backends.ollama import embeddings
-from admission.backends.ollama.encoded import merged
 from admission.backends.ollama.models import Model, Models
 from admission.backends.ollama.rendering import RENDER_ONLY, rendered_in
 from admission.core.errors import count_failed, invalid
 from admission.core.job import Caller
-from admission.core.jsonbody import JsonObject, encode
+from admission.core.jsonbody import JsonObject, encode, merged
 from admission.runtime.client import Answer
 
 _TOO_LONG = re.compile(

@@ -1,4 +1,4 @@
-"""Count a decision as the shim will report its usage: the shared head once, plus each question's tail."""
+"""Count a decision as the shim reports it: the shared head once, plus each question's tail."""
 
 import json
 from functools import partial

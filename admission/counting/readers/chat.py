@@ -29,10 +29,12 @@ _RENDERED_FIELDS = {*TEMPLATE_FIELDS, "tools", "documents", "reasoning_effort", 
 
 
 def read(body: JsonObject) -> Job[Chat]:
+    """Read a request to /v1/chat/completions."""
     return _job(body, [chat_prompt(body.get("messages"), body)])
 
 
 def read_completion(body: JsonObject) -> Job[Prompt]:
+    """Read a request to /v1/completions."""
     if body.get("suffix") is not None:
         raise uncountable("suffix", "models that take one render it in a form of their own")
     output = OutputAsk(
@@ -46,13 +48,14 @@ def read_completion(body: JsonObject) -> Job[Prompt]:
         prompts,
         "prompt",
         output,
-        truncation(body, prompts),
-        body.get("model"),
+        truncation=truncation(body, prompts),
+        model=body.get("model"),
         switches_off=switches_off(body),
     )
 
 
 def read_batch(body: JsonObject) -> Job[Chat]:
+    """Read a request to /v1/chat/completions/batch."""
     conversations = body.get("messages")
     if not (isinstance(conversations, list) and conversations):
         raise invalid("`messages` must be a list of one or more conversations.", "messages")
@@ -62,8 +65,12 @@ def read_batch(body: JsonObject) -> Job[Chat]:
 
 
 def chat_prompt(messages: Any, options: JsonObject) -> Chat:
-    """The /tokenize request that renders as the chat route does."""
-    request = {k: v for k, v in options.items() if k in _RENDERED_FIELDS and v is not None}
+    """Make the /tokenize request that renders as the chat route does."""
+    request = {
+        name: value
+        for name, value in options.items()
+        if name in _RENDERED_FIELDS and value is not None
+    }
     request["messages"] = [_message(message) for message in objects(messages, "messages")]
     if request.get("tools") == []:
         del request["tools"]  # Chat reads it as None, and templates can tell the two apart.
@@ -74,7 +81,8 @@ def chat_prompt(messages: Any, options: JsonObject) -> Chat:
 
 def _message(message: JsonObject) -> JsonObject:
     content = message.get("content")
-    for part in (*(content if isinstance(content, list) else ()), message.get("reasoning")):
+    parts = content if isinstance(content, list) else []
+    for part in *parts, message.get("reasoning"):
         if isinstance(part, dict) and part.get("type") == "prompt_embeds":
             raise uncountable("prompt_embeds", "/tokenize does not read embeddings")
     if "reasoning_content" not in message:
@@ -92,8 +100,8 @@ def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
         prompts,
         "messages",
         chat_output(body),
-        truncation(body, prompts),
-        body.get("model"),
+        truncation=truncation(body, prompts),
+        model=body.get("model"),
         switches_off=switches_off(body),
     )
 

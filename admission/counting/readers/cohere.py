@@ -14,7 +14,7 @@ _FIELDS = ("texts", "inputs", "images")
 
 
 def read(body: JsonObject) -> Job[Prompt]:
-    """The prefix that `input_type` picks is the server's to add, and is not among the prompts."""
+    """Read a request. The prefix that `input_type` picks is not among the prompts."""
     fields = [name for name in _FIELDS if body.get(name) is not None]
     if len(fields) != 1:
         raise invalid("The request must have exactly one of `texts`, `inputs` and `images`.")
@@ -40,10 +40,12 @@ def _prompts(body: JsonObject, field: str) -> list[Prompt]:
         return [_chat([{"type": "image_url", "image_url": {"url": url}}]) for url in urls]
     check_prompt_count(len(objects(body[field], field)), field, MAX_INPUTS)
     with in_the_form_of("Cohere embed", field):
-        return [
-            _chat([{"type": one["type"], one["type"]: one[one["type"]]} for one in item["content"]])
-            for item in body[field]
-        ]
+        return [_chat([_part(part) for part in item["content"]]) for item in body[field]]
+
+
+def _part(part: JsonObject) -> JsonObject:
+    kind = part["type"]
+    return {"type": kind, kind: part[kind]}
 
 
 def _chat(parts: list[JsonObject]) -> Chat:

@@ -12,6 +12,7 @@ from admission.counting.switches import check_switches
 
 
 def truncation(body: JsonObject, prompts: Sequence[Prompt]) -> Truncation | None:
+    """Read the leave to cut that `truncate_prompt_tokens` gives."""
     keep = integer(body, "truncate_prompt_tokens")
     if keep is None:
         return None
@@ -29,6 +30,7 @@ def switches_off(body: JsonObject) -> dict[str, object]:
 
 
 def check_fields(body: JsonObject, allowed_processors: re.Pattern[str] | None) -> None:
+    """Raise if a body has a field that no count could cover, or that runs code."""
     check_switches(body, "chat_template_kwargs")
     check_switches(body, "mm_processor_kwargs")
     transfer = body.get("kv_transfer_params")
@@ -36,9 +38,11 @@ def check_fields(body: JsonObject, allowed_processors: re.Pattern[str] | None) -
         raise uncountable("kv_transfer_params.prompt_token_ids", "it runs in place of the prompt")
     if body.get("prompt_embeds") not in (None, []):
         raise uncountable("prompt_embeds", "/tokenize does not read embeddings")
-    if processors := body.get("logits_processors"):
-        for processor in processors if isinstance(processors, list) else [processors]:
-            _check_processor(processor, allowed_processors)
+    processors = body.get("logits_processors") or []
+    if not isinstance(processors, list):
+        processors = [processors]
+    for processor in processors:
+        _check_processor(processor, allowed_processors)
 
 
 def _check_processor(processor: object, allowed: re.Pattern[str] | None) -> None:

@@ -22,32 +22,37 @@ _RENDERED_FIELDS = (
 
 
 def read(body: JsonObject) -> Job[Chat]:
-    objects(body.get("messages"), "messages")
-    for tool in objects(body["tools"], "tools") if body.get("tools") else ():
+    """Read a request to /v1/messages."""
+    turns = objects(body.get("messages"), "messages")
+    tools = objects(body["tools"], "tools") if body.get("tools") else []
+    for tool in tools:
         if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
             raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     request = {name: body[name] for name in _RENDERED_FIELDS if name in body}
     prompt = Chat(request, "/v1/messages/count_tokens")
-    if any(_has_image(turn.get("content")) for turn in body["messages"]):
+    if any(_has_image(turn.get("content")) for turn in turns):
         # count_tokens marks an image as sent in vLLM's cache, so the engine would never get it.
         with in_the_form_of("Messages", "messages"):
             prompt = Chat(as_chat(request))
     return Job([prompt], "messages", _output(body), model=body.get("model"))
 
 
-def _has_image(blocks: Any) -> bool:
-    return isinstance(blocks, list) and any(
-        one.get("type") == "image" or _has_image(one.get("content"))
-        for one in blocks
-        if isinstance(one, dict)
-    )
+def _has_image(content: Any) -> bool:
+    if not isinstance(content, list):
+        return False
+    blocks = [block for block in content if isinstance(block, dict)]
+    return any(block.get("type") == "image" or _has_image(block.get("content")) for block in blocks)
 
 
 def _output(body: JsonObject) -> OutputAsk:
-    floors = [(integer(body, "min_tokens") or 0, "min_tokens")]
+    floor = integer(body, "min_tokens") or 0
+    floor_param = "min_tokens"
     thinking = body.get("thinking")
     if isinstance(thinking, dict) and thinking.get("type") == "enabled":
         # vLLM wants the limit strictly above the budget.
-        floors.append(((integer(thinking, "budget_tokens") or 0) + 1, "thinking.budget_tokens"))
-    floor, floor_param = max(floors)
-    return OutputAsk("max_tokens", integer(body, "max_tokens"), None, floor, floor_param)
+        above_the_budget = (integer(thinking, "budget_tokens") or 0) + 1
+        if above_the_budget >= floor:
+            floor = above_the_budget
+            floor_param = "thinking.budget_tokens"
+    tokens = integer(body, "max_tokens")
+    return OutputAsk("max_tokens", tokens, floor=floor, floor_param=floor_param)

@@ -18,18 +18,22 @@ from admission.counting.readers.fields import switches_off, truncation
 
 
 def read(body: JsonObject) -> Job[Prompt]:
+    """Read a request to any of the three."""
     if "data" in body:
         raise uncountable("data", "a server plugin makes the prompt from it")
     # With both fields, either may run, so both are counted.
     fields = [name for name in ("input", "messages") if body.get(name) is not None] or ["input"]
     prompts = [prompt for field in fields for prompt in _prompts(body, field)]
+    slack = padding_slack(body)
+    if len(fields) > 1:
+        slack = Slack(below=UNLIMITED, above=UNLIMITED)
     return Job(
         prompts,
         fields[0],
         truncation=truncation(body, prompts),
         switches_off=switches_off(body),
         model=body.get("model"),
-        slack=padding_slack(body) if len(fields) == 1 else Slack(UNLIMITED, UNLIMITED),
+        slack=slack,
         renamed={"prompt": "input", "messages": fields[-1]},
     )
 
@@ -56,7 +60,10 @@ def _chat(messages: Any, body: JsonObject, field: str) -> Chat:
 
 
 def padding_slack(body: JsonObject) -> Slack | None:
-    return Slack(below=0, above=UNLIMITED) if body.get("padding") == "max_length" else None
+    """Allow for any usage above the count, if the request asks to be padded."""
+    if body.get("padding") == "max_length":
+        return Slack(below=0, above=UNLIMITED)
+    return None
 
 
 CLASSIFY_API = replace(EMBEDDINGS, name="/classify")

@@ -37,38 +37,44 @@ class Support:
 
 
 def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
-    given = responses_input(body)
+    """Read a request, for a release with some support for the newer tools."""
+    all_items = responses_input(body)
     tools = objects(body["tools"], "tools") if body.get("tools") else []
     with in_the_form_of("Responses", "input"):
-        items, tools = _settle_tools(given, tools, support)
+        items, tools = _settle_tools(all_items, tools, support)
         messages = _messages(body.get("instructions"), items)
         if not messages:
             raise invalid("`input` must not be empty.", "input")
         prompt = chat_prompt(messages, _options(body, items, tools))
-        loaded = [
-            one for it in given if it.get("type") == "tool_search_output" for one in it["tools"]
-        ]
-        guessed = sum(map(responses_tools.is_worded_by_vllm, tools + loaded))
+        slack = _slack_for_guessed_tools(all_items, tools)
     if any("tool_calls" in message for message in prompt.request["messages"]):
         prompt = replace(prompt, names_first=True)
     # A null means "auto" to vLLM.
     may_cut = body.get("truncation", "disabled") != "disabled"
-    return Job(
-        [prompt],
-        "input",
-        OutputAsk("max_output_tokens", integer(body, "max_output_tokens")),
-        Truncation("truncation", -1) if may_cut else None,
-        body.get("model"),
-        slack=Slack(below=guessed * _GUESSED_TOOL_TOKENS, above=0) if guessed else None,
-        switches_off={"truncation": "disabled"} if may_cut else {},
-        renamed=_RENAMED,
-    )
+    output = OutputAsk("max_output_tokens", integer(body, "max_output_tokens"))
+    job = Job([prompt], "input", output, model=body.get("model"), slack=slack, renamed=_RENAMED)
+    if may_cut:
+        truncation = Truncation("truncation", keep=-1)
+        return replace(job, truncation=truncation, switches_off={"truncation": "disabled"})
+    return job
+
+
+def _slack_for_guessed_tools(items: list[JsonObject], tools: list[JsonObject]) -> Slack | None:
+    """Allow for each tool that vLLM words itself, and that was counted in longer words."""
+    shown = list(tools)
+    for item in items:
+        if item.get("type") == "tool_search_output":
+            shown += item["tools"]
+    guessed = [tool for tool in shown if responses_tools.is_worded_by_vllm(tool)]
+    if not guessed:
+        return None
+    return Slack(below=len(guessed) * _GUESSED_TOOL_TOKENS, above=0)
 
 
 def _settle_tools(
     items: list[JsonObject], tools: list[JsonObject], support: Support
 ) -> tuple[list[JsonObject], list[JsonObject]]:
-    """The items that make messages, and the tools that the server will go by."""
+    """Give the items that make messages, and the tools that the server will go by."""
     kept = []
     for item in items:
         if item.get("type") != "additional_tools":
@@ -86,8 +92,12 @@ def _settle_tools(
         raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     if support.tool_search is None and any(map(responses_tools.is_client_search, tools)):
         raise uncountable("tools", "`tool_search` depends on the release, which is not known")
-    ignored = {"tool_search": not support.tool_search, "custom": not support.custom_tools}
-    return kept, [tool for tool in tools if not ignored.get(tool["type"])]
+    ignored_kinds = set()
+    if not support.tool_search:
+        ignored_kinds.add("tool_search")
+    if not support.custom_tools:
+        ignored_kinds.add("custom")
+    return kept, [tool for tool in tools if tool["type"] not in ignored_kinds]
 
 
 def _options(body: JsonObject, items: list[JsonObject], tools: list[JsonObject]) -> JsonObject:
@@ -107,6 +117,8 @@ def _options(body: JsonObject, items: list[JsonObject], tools: list[JsonObject])
 
 def _messages(instructions: Any, items: list[JsonObject]) -> list[JsonObject]:
     messages: list[JsonObject] = []
+    if instructions:
+        messages.append({"role": "system", "content": instructions})
     for item in items:
         kind = item.get("type", "message")
         if kind in _CALLS:
@@ -124,55 +136,73 @@ def _messages(instructions: Any, items: list[JsonObject]) -> list[JsonObject]:
         else:
             kept = {key: item[key] for key in item.keys() - {"type", "id", "status"}}
             messages.append({**kept, "content": _content(item.get("content"))})
-    return [{"role": "system", "content": instructions}, *messages] if instructions else messages
+    return messages
 
 
 def _add_to_turn(messages: list[JsonObject], field: str, parts: Any) -> None:
     """An assistant's items merge into one message, until one of its fields would be set twice."""
     if not messages or messages[-1]["role"] != "assistant" or field in messages[-1]:
         messages.append({"role": "assistant"})
-    # It reads only the first part.
-    first = next(iter(parts), "") if isinstance(parts, list) else parts
-    messages[-1][field] = (first.get("text") if isinstance(first, dict) else first) or ""
+    messages[-1][field] = _first_text(parts)
+
+
+def _first_text(content: Any) -> Any:
+    """Give the text of the first part, which is all that vLLM reads."""
+    if isinstance(content, list) and content:
+        content = content[0]
+    if isinstance(content, dict):
+        content = content.get("text")
+    return content or ""
 
 
 def _tool_call(item: JsonObject) -> JsonObject:
     if item["type"] == "custom_tool_call":
-        name, arguments = item["name"], json.dumps({"input": item.get("input") or ""})
+        name = item["name"]
+        arguments: Any = json.dumps({"input": item.get("input") or ""})
     elif item["type"] == "tool_search_call":
-        name, given = responses_tools.SEARCH_NAME, item.get("arguments")
-        arguments = given if isinstance(given, str) else json.dumps(given or {})
+        name = responses_tools.SEARCH_NAME
+        arguments = item.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {})
     else:
-        name = f"{item['namespace']}__{item['name']}" if item.get("namespace") else item["name"]
+        name = item["name"]
+        if item.get("namespace"):
+            name = f"{item['namespace']}__{name}"
         arguments = item["arguments"]
     function = {"name": name, "arguments": arguments}
     return {"id": _call_id(item), "function": function, "type": "function"}
 
 
 def _tool_result(item: JsonObject) -> JsonObject:
-    loads = item["type"] == "tool_search_output"
-    content = responses_tools.as_loaded_text(item["tools"]) if loads else item.get("output")
+    content = item.get("output")
+    if item["type"] == "tool_search_output":
+        content = responses_tools.as_loaded_text(item["tools"])
     return {"role": "tool", "content": _content(content), "tool_call_id": _call_id(item)}
 
 
 def _call_id(item: JsonObject) -> Any:
-    found = item.get("call_id")
-    if found is None and item["type"].startswith("tool_search"):
-        found = item.get("id")
-        if found is None:
-            raise uncountable("input", "a tool search with no `call_id` is given a random one")
-    return found
+    if item.get("call_id") is not None or not item["type"].startswith("tool_search"):
+        return item.get("call_id")
+    if item.get("id") is None:
+        raise uncountable("input", "a tool search with no `call_id` is given a random one")
+    return item["id"]
 
 
 def _content(content: Any) -> Any:
-    return [_part(part) for part in content] if isinstance(content, list) else content
+    if isinstance(content, list):
+        return [_part(part) for part in content]
+    return content
 
 
 def _part(part: Any) -> Any:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind in ("input_text", "output_text"):
         return {"type": "text", "text": part["text"]}
-    if kind == "input_image":
-        url, named = part.get("image_url"), {"uuid": part["uuid"]} if part.get("uuid") else {}
-        return {"type": "image_url", "image_url": url and {"url": url}, **named}
-    return part
+    if kind != "input_image":
+        return part
+    image: JsonObject = {"type": "image_url", "image_url": part.get("image_url")}
+    if part.get("image_url"):
+        image["image_url"] = {"url": part["image_url"]}
+    if part.get("uuid"):
+        image["uuid"] = part["uuid"]
+    return image

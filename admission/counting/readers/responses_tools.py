@@ -30,23 +30,27 @@ _SEARCH_DESCRIPTION = (
 
 
 def is_client_search(tool: JsonObject) -> bool:
+    """Whether it is a search for tools that the client runs, and not the server."""
     return bool(tool["type"] == "tool_search" and tool.get("execution") == "client")
 
 
 def is_worded_by_vllm(tool: JsonObject) -> bool:
-    described = tool.get("description") and tool.get("parameters")
-    return bool(tool["type"] == "custom" or (is_client_search(tool) and not described))
+    """Whether vLLM shows the model words of its own for a tool."""
+    is_described = tool.get("description") and tool.get("parameters")
+    return tool["type"] == "custom" or (is_client_search(tool) and not is_described)
 
 
 def as_chat_tools(tools: list[JsonObject]) -> list[JsonObject]:
-    return [
-        {"type": "function", "function": {key: one[key] for key in _FUNCTION_FIELDS if key in one}}
-        for one in _functions(tools)
-    ]
+    """Restate a request's tools for /tokenize."""
+    chat_tools = []
+    for function in _functions(tools):
+        kept = {key: function[key] for key in _FUNCTION_FIELDS if key in function}
+        chat_tools.append({"type": "function", "function": kept})
+    return chat_tools
 
 
 def as_loaded_text(tools: list[JsonObject]) -> str:
-    """The result of a tool search, as the model reads it: a line of JSON for each function."""
+    """Give a tool search's result as the model reads it: a line of JSON for each function."""
     lines = []
     for function in _functions([tool for tool in tools if not is_client_search(tool)]):
         ordered = dict.fromkeys(_LOADED_FIELDS) | function | {"strict": None, "defer_loading": None}
@@ -58,13 +62,19 @@ def as_loaded_text(tools: list[JsonObject]) -> str:
 def merge(tools: list[JsonObject], added: list[JsonObject]) -> list[JsonObject]:
     """Append `added`. One that repeats a type and a name takes the earlier one's place."""
     merged = list(tools)
-    places = {_key(tool): at for at, tool in reversed(list(enumerate(tools))) if "name" in tool}
+    positions: dict[tuple[Any, Any], int] = {}
+    for position, tool in enumerate(tools):
+        if "name" in tool:
+            positions.setdefault(_key(tool), position)
     for tool in added:
-        at = places.setdefault(_key(tool), len(merged)) if "name" in tool else len(merged)
-        earlier = merged[at] if at < len(merged) else {}
+        position = len(merged)
+        if "name" in tool:
+            position = positions.setdefault(_key(tool), position)
+        if position == len(merged):
+            merged.append({})
         if tool["type"] == "namespace":
-            tool = {**tool, "tools": merge(earlier.get("tools", []), tool["tools"])}
-        merged[at : at + 1] = [tool]
+            tool = {**tool, "tools": merge(merged[position].get("tools", []), tool["tools"])}
+        merged[position] = tool
     return merged
 
 

@@ -50,16 +50,20 @@ class Scoring:
 
 
 def read_rerank(body: JsonObject) -> Job[Scoring]:
+    """Read a request to /rerank."""
     if not isinstance(body.get("query"), str | dict):
         raise invalid("`query` must be a string.", "query")
     return _job(body, *RERANK_SHAPE)
 
 
 def read_score(body: JsonObject) -> Job[Scoring]:
-    shapes = [shape for shape in SCORE_SHAPES if all(body.get(one) is not None for one in shape)]
+    """Read a request to /score."""
+    shapes = [shape for shape in SCORE_SHAPES if all(body.get(name) is not None for name in shape)]
     if len(shapes) > 1:
-        raise uncountable(shapes[1][1], f"the body also has `{shapes[0][1]}`, and either may run")
-    return _job(body, *(shapes or SCORE_SHAPES)[0])
+        (_, first), (_, second) = shapes[:2]
+        raise uncountable(second, f"the body also has `{first}`, and either may run")
+    query_field, document_field = shapes[0] if shapes else SCORE_SHAPES[0]
+    return _job(body, query_field, document_field)
 
 
 def _job(body: JsonObject, query_field: str, document_field: str) -> Job[Scoring]:
