@@ -35,16 +35,20 @@ _DRAINING = "the proxy is shutting down"
 
 
 class App:
-    def __init__(self, gate: Gate, finder: RecordSearch | None = None) -> None:
+    """The running proxy. `handle` is called for each request."""
+
+    def __init__(self, gate: Gate, record_search: RecordSearch | None = None) -> None:
         self.gate = gate
         self._metrics = Metrics()
-        self.pipeline = Pipeline(gate, self._metrics, finder)
+        self.pipeline = Pipeline(gate, self._metrics, record_search)
         self._cors = Cors(gate.site.client)
         self.capacity = Capacity()
         certificate = load_certificate(self.settings)
         self.tls = Tls(certificate) if certificate else None
-        # It takes no new request, and then it ends those in progress.
-        self.draining = self.cutting = False
+        # It takes no new request.
+        self.draining = False
+        # It is ending the requests that are still in progress.
+        self.cutting = False
         self.configure(self.settings)
         self._add_gauges()
 
@@ -54,7 +58,8 @@ class App:
 
     def configure(self, settings: Settings) -> None:
         """Put new settings in force. If they are bad, it raises and changes nothing."""
-        before, pipeline = self.settings, self.pipeline
+        before = self.settings
+        pipeline = self.pipeline
         self.gate.configure(settings)
         try:
             if pipeline.bookkeeper:
@@ -78,6 +83,7 @@ class App:
             self.pipeline.bookkeeper.reopen()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Answer a request, and then enter it in the ledger, the metrics and the log."""
         path = request.rel_url.raw_path
         if path in _PROBES and request.method in _READS:
             return self._probe(request, path)
@@ -103,20 +109,21 @@ class App:
         return response
 
     def _route(self, request: web.BaseRequest, path: str) -> Route:
-        method = request.method
-        if asked := preflight_method(request):
-            # It goes to the server that the request itself would.
-            route = self.gate.route(asked, _checked_path(asked, path) or path, has_body=False)
+        if method_to_come := preflight_method(request):
+            # A browser's preflight goes to the server that the request itself would.
+            route = self._gates_route(method_to_come, path, has_body=False)
             if isinstance(route.origin, str):
                 return Route(path, OTHER, route.server, route.origin)
-        route = self.gate.route(
-            method, _checked_path(method, path) or path, has_body=request.body_exists
-        )
-        return (
-            route._replace(api=_OWN_APIS[path]) if path in _OWN_APIS and method in _READS else route
-        )
+        route = self._gates_route(request.method, path, has_body=request.body_exists)
+        if path in _OWN_APIS and request.method in _READS:
+            return route._replace(api=_OWN_APIS[path])
+        return route
+
+    def _gates_route(self, method: str, path: str, *, has_body: bool) -> Route:
+        return self.gate.route(method, _checked_path(method, path) or path, has_body=has_body)
 
     async def _answer(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
+        """Serve a request, and turn any fault into an error in its API's shape."""
         refusal_status = self.settings.refusal_status
         try:
             response = await self._serve(exchange, route, path)
@@ -129,18 +136,20 @@ class App:
                 exchange.refusal = crash
                 raise ConnectionResetError from None  # the reply has begun, and can only be cut
             response = exchange.refuse(crash, refusal_status)
-        is_own = exchange.status is None
-        if is_own and "Origin" in exchange.request.headers and isinstance(route.origin, str):
+        is_own_reply = exchange.status is None
+        if is_own_reply and "Origin" in exchange.request.headers and isinstance(route.origin, str):
             # The route's own name, since the client's path may hold anything.
             asked = route.api.name if route.endpoint else "/v1/models"
             await self._cors.share(exchange.request.headers, response, route.origin, asked)
         return response
 
     async def _serve(self, exchange: Exchange, route: Route, path: str) -> web.StreamResponse:
+        """Check the key, read the body, and hand the request to the pipeline."""
         request = exchange.request
         if self._keys and not _needs_no_key(request, path):
             exchange.sender = self._keys.sender_of(request.headers)
-        if exchange.sender.name and not route.endpoint and changes_a_server(request.method, path):
+        is_named_client = exchange.sender.name is not None
+        if is_named_client and not route.endpoint and changes_a_server(request.method, path):
             exchange.sender.check_may_manage()
         if route.api is _LIMITS:
             return exchange.reply(describe(self.gate, exchange.sender.cap))
@@ -190,10 +199,14 @@ class App:
         return json_response({"ready": True})
 
     def _problem(self) -> str:
+        """Say why the proxy is not ready. It is empty if it is."""
         if self.draining:
             return _DRAINING
-        bookkeeper = self.pipeline.bookkeeper
-        return self.gate.watch.state.reason or (bookkeeper.problem() if bookkeeper else "")
+        if self.gate.watch.state.reason:
+            return self.gate.watch.state.reason
+        if self.pipeline.bookkeeper:
+            return self.pipeline.bookkeeper.problem()
+        return ""
 
     def _add_gauges(self) -> None:
         def disagreed() -> bool:
@@ -220,5 +233,7 @@ def _needs_no_key(request: web.BaseRequest, path: str) -> bool:
 
 
 def _checked_path(method: str, path: str) -> str | None:
-    """The route that a request to /admission/check/<route> asks about."""
-    return path.removeprefix(_CHECK) if method == "POST" and path.startswith(_CHECK + "/") else None
+    """Give the route that a request to /admission/check/<route> asks about."""
+    if method == "POST" and path.startswith(_CHECK + "/"):
+        return path.removeprefix(_CHECK)
+    return None

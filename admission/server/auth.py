@@ -12,6 +12,8 @@ KEY_HEADERS = ("Authorization", "X-Api-Key")
 
 
 class Sender(NamedTuple):
+    """The client that sent a request."""
+
     # Both are None unless the key is a named client's.
     name: str | None = None
     cap: Cap | None = None
@@ -30,8 +32,10 @@ class Sender(NamedTuple):
 
 
 class Keys:
+    """The keys that the proxy accepts."""
+
     def __init__(self, settings: Settings) -> None:
-        # RecordMatch by digest, so the time that a look-up takes tells nothing of any key.
+        # They are found by digest, so the time that takes tells nothing of any key.
         self._senders = {
             _digest(key.get_secret_value()): Sender(has_key=True) for key in settings.api_key
         }

@@ -22,37 +22,46 @@ CLIENT_PATIENCE_SECONDS = 30.0
 # A slower trickle than this uses the patience up too.
 _LEAST_BYTES_PER_SECOND = 1024
 _READ_AT_ONCE_BYTES = 64 * 1024
+_STEPS_AT_ONCE = 4096
+_INFLATED_AT_ONCE_BYTES = 1024 * 1024
 # Copying a larger body stalls the loop, and several often come to their end together.
 _JOINED_ON_THE_LOOP_BYTES = 4 * 1024 * 1024
 
 
 async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
+    """Read a body of at most `limit` bytes, before and after it is decompressed."""
     if not request.body_exists:
         return b""
-    if (encoding := encoding_of(request.headers)) and encoding not in ENCODINGS:
+    encoding = encoding_of(request.headers)
+    if encoding and encoding not in ENCODINGS:
         raise invalid(f"Content-Encoding {encoding[:40]!r} is not one of {', '.join(ENCODINGS)}.")
     declared = request.content_length or 0
     _check_size(declared, limit)
     reservation.check_room(declared)
     await invite_body(request)
+
     pieces = await _gather(arriving(request), reservation, limit)
     if encoding:
-        raw, pieces = pieces, await _gather(inflated(pieces, encoding), reservation, limit)
-        reservation.add(-sum(map(len, raw)))
-    if (size := sum(map(len, pieces))) <= _JOINED_ON_THE_LOOP_BYTES:
+        compressed_size = sum(map(len, pieces))
+        pieces = await _gather(inflated(pieces, encoding), reservation, limit)
+        reservation.add(-compressed_size)
+    size = sum(map(len, pieces))
+    if size <= _JOINED_ON_THE_LOOP_BYTES:
         return b"".join(pieces)
     return await workers.run(size, partial(b"".join, pieces))
 
 
 async def invite_body(request: web.BaseRequest) -> None:
+    """Tell a client that waits for leave to send its body to go ahead."""
     expects = request.headers.get("Expect", "").lower() == "100-continue"
     if expects and request.version == HttpVersion11:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 async def arriving(request: web.BaseRequest) -> AsyncIterator[bytes]:
-    """The body's pieces. Only the time spent waiting for the client counts against it."""
-    now, patience = asyncio.get_running_loop().time, CLIENT_PATIENCE_SECONDS
+    """Give a body's pieces. Waiting for one uses the patience up, and its bytes earn some back."""
+    now = asyncio.get_running_loop().time
+    patience = CLIENT_PATIENCE_SECONDS
     while not request.content.at_eof():
         asked_at = now()
         try:
@@ -69,34 +78,41 @@ async def arriving(request: web.BaseRequest) -> AsyncIterator[bytes]:
 
 
 async def inflated(pieces: list[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """Decompress a body on a thread, a little at a time, so that its reader can stop."""
     decoder = Decoder(encoding)
-    steps = (step for piece in pieces for step in decoder.feed(piece))
+    steps = (output for piece in pieces for output in decoder.feed(piece))
+    damaged = f"The body is declared as {encoding}, but is damaged or cut short."
     try:
-        while made := await asyncio.to_thread(_some_of, steps):
-            for step in filter(None, made):
-                yield step
-        if not decoder.ended:
-            raise EOFError
+        while outputs := await asyncio.to_thread(_take_some, steps):
+            for output in outputs:
+                if output:
+                    yield output
     except CORRUPT:
-        raise invalid(f"The body is declared as {encoding}, but is damaged or cut short.") from None
+        raise invalid(damaged) from None
+    if not decoder.ended:
+        raise invalid(damaged)
 
 
-def _some_of(steps: Iterator[bytes]) -> list[bytes]:
-    """Enough to be worth the trip to a thread, even where each member is empty."""
-    made, size = [], 0
-    for step in itertools.islice(steps, 4096):
-        made.append(step)
-        if (size := size + len(step)) >= 1 << 20:
+def _take_some(steps: Iterator[bytes]) -> list[bytes]:
+    """Take enough steps to be worth the trip to a thread, even where each gives nothing."""
+    outputs = []
+    size = 0
+    for output in itertools.islice(steps, _STEPS_AT_ONCE):
+        outputs.append(output)
+        size += len(output)
+        if size >= _INFLATED_AT_ONCE_BYTES:
             break
-    return made
+    return outputs
 
 
 async def _gather(
     pieces: AsyncIterator[bytes], reservation: Reservation, limit: int
 ) -> list[bytes]:
-    kept, size = [], 0
+    kept = []
+    size = 0
     async for piece in pieces:
-        _check_size(size := size + len(piece), limit)
+        size += len(piece)
+        _check_size(size, limit)
         reservation.hold(len(piece))
         kept.append(piece)
         if size > _READ_AT_ONCE_BYTES:

@@ -14,14 +14,19 @@ from admission.server.status import describe
 
 
 class Bookkeeper:
+    """Turns exchanges into the lines of one process's run."""
+
     def __init__(self, gate: Gate, path: Path) -> None:
         self._gate = gate
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
         # `run` adds a line of its own after the last one here.
         self.commands = 0
-        self._requests = self._results = 0
-        self._described: tuple[object, object, RunLine] | None = None
+        self._requests = 0
+        self._results = 0
+        # The line that was last made of the server and the rules, and those two.
+        self._head: RunLine | None = None
+        self._head_is_of: tuple[object, object] | None = None
         self.scribe = Scribe(path)
         self.scribe.write(self.head())
 
@@ -36,17 +41,20 @@ class Bookkeeper:
         return fault
 
     async def before_forwarding(self, exchange: Exchange) -> None:
+        """Enter a request, and wait until that is written. It raises if it cannot be."""
         line = self._request_line(exchange, exchange.passage)
         exchange.ledger_number = line["n"]
         if fault := await self.scribe.written(self.head(), line):
             raise not_ready(fault)
 
     def at_the_end(self, exchange: Exchange) -> None:
+        """Enter how a forwarded request ended, or the whole of one that was never forwarded."""
         line: Line
         if exchange.ledger_number:
             line = self._result_line(exchange, exchange.ledger_number)
         else:
-            line = self._request_line(exchange, exchange.outcome()[0])
+            verdict, _ = exchange.outcome()
+            line = self._request_line(exchange, verdict)
         self.scribe.write(self.head(), line)
 
     async def close(self) -> None:
@@ -85,7 +93,8 @@ class Bookkeeper:
         return line
 
     def _request_line(self, exchange: Exchange, verdict: str) -> RequestLine:
-        count, self._requests = exchange.count, self._requests + 1
+        count = exchange.count
+        self._requests += 1
         line: RequestLine = {
             "version": VERSION,
             "type": "request",
@@ -110,21 +119,25 @@ class Bookkeeper:
         return line
 
     def head(self) -> RunLine:
-        """The line that describes the server and the rules in force."""
-        server, rules = self._gate.watch.state.server, self._gate.rules
-        if self._described is None or self._described[:2] != (server, rules):
-            status, clients = describe(self._gate), rules.settings.clients
-            line: RunLine = {
-                "version": VERSION,
-                "type": "run",
-                "run": self._run,
-                "time": timestamp(),
-                "proxy": status["version"],
-                "server": status["server"],
-                "models": status["models"],
-                "limits": {name: limit["value"] for name, limit in status["limits"].items()},
-                "caps": {name: client.cap for name, client in clients.items() if client.cap},
-                "shadow": status["shadow"],
-            }
-            self._described = server, rules, line
-        return self._described[2]
+        """Give the line that describes the server and the rules in force."""
+        in_force = self._gate.watch.state.server, self._gate.rules
+        if self._head is None or self._head_is_of != in_force:
+            self._head = self._run_line()
+            self._head_is_of = in_force
+        return self._head
+
+    def _run_line(self) -> RunLine:
+        status = describe(self._gate)
+        clients = self._gate.rules.settings.clients
+        return {
+            "version": VERSION,
+            "type": "run",
+            "run": self._run,
+            "time": timestamp(),
+            "proxy": status["version"],
+            "server": status["server"],
+            "models": status["models"],
+            "limits": {name: limit["value"] for name, limit in status["limits"].items()},
+            "caps": {name: client.cap for name, client in clients.items() if client.cap},
+            "shadow": status["shadow"],
+        }

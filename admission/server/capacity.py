@@ -7,11 +7,14 @@ from admission.core.errors import Code, Refusal
 
 
 class Capacity:
-    max_requests = max_bytes = 0
-    # What is held now.
-    requests = bytes = 0
+    """The limits on all requests together, and what is held now."""
 
     def __init__(self) -> None:
+        self.max_requests = 0
+        self.max_bytes = 0
+        self.requests = 0
+        self.bytes = 0
+        # Large bodies take turns at this.
         self.reading = asyncio.Lock()
 
 
@@ -38,11 +41,12 @@ class Reservation:
         self.lifetime.close()
 
     async def take_turn(self) -> None:
-        """Large bodies take one piece a turn between them, or each turn would read them all."""
+        """Wait, so that each turn of the loop reads a piece of one large body, and not of all."""
         async with self._capacity.reading:
             await asyncio.sleep(0)
 
     def check_room(self, size: int) -> None:
+        """Raise unless so many more bytes would fit."""
         capacity = self._capacity
         if capacity.bytes + size > capacity.max_bytes:
             raise Refusal(
@@ -52,12 +56,14 @@ class Reservation:
             )
 
     def hold(self, size: int) -> None:
+        """Charge for so many bytes, or raise."""
         self.check_room(size)
         self.add(size)
 
     def hold_derived(self, size: int) -> None:
-        """For what is made from the body. A request that is alone is never refused for it."""
-        if size > 0 and self._capacity.bytes > self._bytes:
+        """Charge for what is made from the body. A request that is alone is never refused."""
+        others_hold_some = self._capacity.bytes > self._bytes
+        if size > 0 and others_hold_some:
             self.check_room(size)
         self.add(size)
 

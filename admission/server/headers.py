@@ -34,4 +34,5 @@ def encoding_of(headers: CIMultiDictProxy[str]) -> str:
 
 
 def writable(value: str) -> str:
+    """Give a header's value in a form that aiohttp can send on."""
     return value if value.isascii() else value.translate(_SURROGATES_AS_LATIN_1)

@@ -38,6 +38,7 @@ SERVER_OPTIONS: dict[str, Any] = {
 
 
 async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
+    """Run the proxy until a signal stops it. `load_again` gives the settings for a reload."""
     stops: asyncio.Queue[None] = asyncio.Queue()
     async with open_gate(settings) as gate:
         app = App(gate)
@@ -107,6 +108,8 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
 
 
 def _busy(app: App, server: web.Server) -> bool:
-    """A finished reply may still wait in a buffer for a slow client."""
-    transports = (connection.transport for connection in server.connections)
-    return app.capacity.requests > 0 or any(t and t.get_write_buffer_size() for t in transports)
+    """Whether a request is in progress, or a finished reply waits in a buffer for a slow client."""
+    if app.capacity.requests > 0:
+        return True
+    transports = [connection.transport for connection in server.connections]
+    return any(transport and transport.get_write_buffer_size() for transport in transports)

@@ -22,6 +22,8 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Metrics(Collector):
+    """The metrics of one proxy."""
+
     def __init__(self) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"admission_{name}", text, labels, registry=registry)
@@ -31,7 +33,8 @@ class Metrics(Collector):
                 f"admission_{name}", text, ["route"], registry=registry, buckets=buckets
             )
 
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         registry.register(self)
         self.requests = counter("requests", "Requests, by outcome.", "route", "verdict", "code")

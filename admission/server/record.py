@@ -3,54 +3,72 @@
 import time
 from functools import partial
 
-from admission.runtime.logs import log
+from admission.runtime.logs import Level, log
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 from admission.server.terminal import describe
 
 
 def record(exchange: Exchange, metrics: Metrics) -> None:
-    ended_at, (outcome, refusal) = time.perf_counter(), exchange.outcome()
-    route, count, verdict = exchange.api.name, exchange.count, exchange.verdict
-    output = verdict.output if verdict else None
+    """Note a request that has ended."""
+    ended_at = time.perf_counter()
+    _update_metrics(exchange, metrics, ended_at)
+    if exchange.hit_written_limit and exchange.written:
+        note = "the answer stopped at the output limit that the proxy wrote"
+        log("warning", "output_cut", id=exchange.id, max_tokens=exchange.written.tokens, note=note)
+    _log_request(exchange, ended_at - exchange.started)
+
+
+def _update_metrics(exchange: Exchange, metrics: Metrics, ended_at: float) -> None:
+    outcome, refusal = exchange.outcome()
+    route = exchange.api.name
     metrics.requests.labels(route, outcome, refusal.code.value if refusal else "none").inc()
     if exchange.sender.name is not None:
         metrics.client_requests.labels(exchange.sender.name, outcome).inc()
-    if count and outcome != "checked":
-        metrics.prompt_tokens.labels(route).observe(count.longest)
+    if exchange.count and outcome != "checked":
+        metrics.prompt_tokens.labels(route).observe(exchange.count.longest)
         for place in exchange.unread:
             metrics.unread.labels(route, place.value).inc()
-        if output:
-            metrics.output_limits.labels(route, output.action).inc()
+        if exchange.verdict and exchange.verdict.output:
+            metrics.output_limits.labels(route, exchange.verdict.output.action).inc()
     if exchange.count_seconds is not None:
         metrics.count_seconds.labels(route).observe(exchange.count_seconds)
     if exchange.sent_at is not None:
         metrics.upstream_seconds.labels(route).observe(ended_at - exchange.sent_at)
-        if not count and exchange.request.method == "POST":
+        if not exchange.count and exchange.request.method == "POST":
             metrics.uncounted_posts.labels(route).inc()
-    if exchange.hit_written_limit and exchange.written:
-        note = "the answer stopped at the output limit that the proxy wrote"
-        log("warning", "output_cut", id=exchange.id, max_tokens=exchange.written.tokens, note=note)
-    failure = refusal.message if refusal and not refusal.blames_client else None
-    log(
-        "warning" if failure else "info",
-        "request",
-        partial(describe, exchange, ended_at - exchange.started),
-        id=exchange.id,
-        client=exchange.sender.name,
-        method=exchange.request.method,
-        route=route,
-        status=exchange.status,
-        verdict=outcome,
-        code=refusal and refusal.code.value,
-        prompt_tokens=count.longest if count else None,
-        total_tokens=count.total if count else None,
-        exact=False if count and not count.exact else None,
-        unread=exchange.unread or None,
-        billed_tokens=exchange.usage,
-        max_tokens=output and output.tokens,
-        limit=refusal and refusal.limit,
-        client_left=exchange.client_left or None,
-        reason=failure,
-        ms=round((ended_at - exchange.started) * 1000, 1),
-    )
+
+
+def _log_request(exchange: Exchange, seconds: float) -> None:
+    outcome, refusal = exchange.outcome()
+    fields: dict[str, object] = {
+        "id": exchange.id,
+        "client": exchange.sender.name,
+        "method": exchange.request.method,
+        "route": exchange.api.name,
+        "status": exchange.status,
+        "verdict": outcome,
+    }
+    if refusal:
+        fields["code"] = refusal.code.value
+    if exchange.count:
+        fields["prompt_tokens"] = exchange.count.longest
+        fields["total_tokens"] = exchange.count.total
+        if not exchange.count.exact:
+            fields["exact"] = False
+    if exchange.unread:
+        fields["unread"] = exchange.unread
+    fields["billed_tokens"] = exchange.usage
+    if exchange.verdict and exchange.verdict.output:
+        fields["max_tokens"] = exchange.verdict.output.tokens
+    if refusal:
+        fields["limit"] = refusal.limit
+    if exchange.client_left:
+        fields["client_left"] = True
+    level: Level = "info"
+    # The message for a client's mistake may quote the request, so it is left out.
+    if refusal and not refusal.blames_client:
+        level = "warning"
+        fields["reason"] = refusal.message
+    fields["ms"] = round(seconds * 1000, 1)
+    log(level, "request", partial(describe, exchange, seconds), **fields)

@@ -11,6 +11,7 @@ from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from admission.apis.compression import ENCODINGS
 from admission.backends.probe import Site
 from admission.core.errors import Code, Refusal
 from admission.runtime import system
@@ -19,10 +20,12 @@ from admission.server.auth import KEY_HEADERS
 from admission.server.body import arriving, inflated
 from admission.server.exchange import SERVER_NAME, Exchange
 from admission.server.headers import encoding_of, end_to_end, writable
-from admission.server.stalls import StallTimer
+from admission.server.stalls import Side, StallTimer
 
-# The body goes on whole and decompressed, and to another host.
-_RESTATED = ("Host", "Expect", "Content-Length", "Content-Encoding")
+# A request goes on to another host, and the proxy has met its `Expect`.
+_FOR_THE_PROXY = ("Host", "Expect")
+# These no longer hold once a body has been decompressed.
+_OF_THE_ENCODED_BODY = ("Content-Length", "Content-Encoding")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 # A reply that was held back is written in pieces too, so that a client that stalls is noticed.
@@ -34,6 +37,8 @@ def is_stream(reply: aiohttp.ClientResponse) -> bool:
 
 
 class Relay:
+    """Moves bytes between the clients and the server."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
         self._client = site.client
@@ -41,24 +46,23 @@ class Relay:
     async def send(
         self, exchange: Exchange, origin: str, payload: bytes, host: str | None, target: str = ""
     ) -> aiohttp.ClientResponse:
-        """Use the reply in `async with`: leaving early closes it, which stops the generation."""
-        request, client = exchange.request, self._client
-        uploads = exchange.api.uploads and request.body_exists
-        headers = end_to_end(request.headers, _RESTATED[:2] if uploads else _RESTATED)
-        if host is not None:
-            headers["Host"] = host
-        if self._site.settings.requires_key:
-            for name in KEY_HEADERS:
-                headers.popall(name, None)
-            # A health probe or a CORS preflight needs no key, so it must not be lent one.
-            if exchange.sender.has_key:
-                headers.update(client.credentials)
+        """Send a request on, and give its reply as soon as the head has come.
+
+        Use the reply in `async with`: leaving early closes it, which stops the generation.
+        """
+        request = exchange.request
+        client = self._client
+        is_upload = exchange.api.uploads and request.body_exists
+        headers = self._request_headers(exchange, host, is_upload=is_upload)
         url = URL(origin + (target or request.rel_url.raw_path_qs), encoded=True)
         exchange.sent_at = time.perf_counter()
         try:
             async with asyncio.timeout(client.timeout) as deadline:
-                whole = aiohttp.BytesPayload(payload) if payload else None
-                data = self._upload(request, deadline) if uploads else whole
+                data: AsyncIterator[bytes] | aiohttp.Payload | None = None
+                if is_upload:
+                    data = self._upload(request, deadline)
+                elif payload:
+                    data = aiohttp.BytesPayload(payload)
                 reply = await client.session.request(
                     request.method, url, headers=headers, data=data, allow_redirects=False
                 )
@@ -70,24 +74,41 @@ class Relay:
         _fail_if_dropped(reply)
         return reply
 
+    def _request_headers(
+        self, exchange: Exchange, host: str | None, *, is_upload: bool
+    ) -> CIMultiDict[str]:
+        dropped = _FOR_THE_PROXY if is_upload else _FOR_THE_PROXY + _OF_THE_ENCODED_BODY
+        headers = end_to_end(exchange.request.headers, dropped)
+        if host is not None:
+            headers["Host"] = host
+        if self._site.settings.requires_key:
+            for name in KEY_HEADERS:
+                headers.popall(name, None)
+            # A health probe or a CORS preflight needs no key, so it must not be lent one.
+            if exchange.sender.has_key:
+                headers.update(self._client.credentials)
+        return headers
+
     async def _upload(
         self, request: web.BaseRequest, deadline: asyncio.Timeout
     ) -> AsyncIterator[bytes]:
-        """The server's time runs only while it has a piece to take, or the whole to answer."""
+        """Give an upload's pieces. The server's time does not run while the client is awaited."""
 
-        def allow(seconds: float | None) -> None:
+        def set_deadline(when: float | None) -> None:
             with suppress(RuntimeError):  # the server has answered already
-                deadline.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
+                deadline.reschedule(when)
 
-        allow(None)
+        now = asyncio.get_running_loop().time
+        set_deadline(None)
         async for piece in arriving(request):
-            allow(self._client.timeout)
+            set_deadline(now() + self._client.timeout)
             yield piece
-            allow(None)
-        allow(self._client.timeout)
+            set_deadline(None)
+        set_deadline(now() + self._client.timeout)
 
     async def read(self, reply: aiohttp.ClientResponse, hold: Callable[[int], None]) -> bytes:
-        """The whole reply, decompressed."""
+        """Read a whole reply, and decompress it. `hold` is charged for each piece."""
+        origin = str(reply.url.origin())
         pieces = []
         try:
             while not reply.content.at_eof():
@@ -95,18 +116,22 @@ class Relay:
                     pieces.append(await reply.content.readany())
                 hold(len(pieces[-1]))
         except _FAILURES as error:
-            raise connection_failure(str(reply.url.origin()), error, self._client.timeout) from None
-        if not (encoding := encoding_of(reply.headers)):
+            raise connection_failure(origin, error, self._client.timeout) from None
+        encoding = encoding_of(reply.headers)
+        if not encoding:
             return b"".join(pieces)
+
+        why = f"{origin} sent a reply that cannot be decompressed"
+        if encoding not in ENCODINGS:
+            raise Refusal(Code.UPSTREAM_UNREACHABLE, why)
         whole = bytearray()
         try:
             async for piece in inflated(pieces, encoding):
                 hold(len(piece))
                 whole += piece
-        except (Refusal, KeyError) as error:
-            if isinstance(error, Refusal) and error.is_delay:
+        except Refusal as refusal:
+            if refusal.code is Code.OVERLOADED:
                 raise
-            why = f"{reply.url.origin()} sent a reply that cannot be decompressed"
             raise Refusal(Code.UPSTREAM_UNREACHABLE, why) from None
         return bytes(whole)
 
@@ -114,9 +139,11 @@ class Relay:
         self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
     ) -> web.StreamResponse:
         """Answer with a reply that was read whole and decompressed, and perhaps added to."""
-        headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
+        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY)
         headers["Content-Length"] = str(len(payload))
-        pieces = (payload[at : at + _PIECE_BYTES] for at in range(0, len(payload), _PIECE_BYTES))
+        pieces = (
+            payload[start : start + _PIECE_BYTES] for start in range(0, len(payload), _PIECE_BYTES)
+        )
 
         async def next_piece() -> bytes:
             return next(pieces, b"")
@@ -144,7 +171,7 @@ class Relay:
                     return piece
             return b""
 
-        headers = _reply_headers(exchange, reply, ("Content-Length", "Content-Encoding"))
+        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY)
         return await self._pour(exchange, reply, headers, next_piece)
 
     async def _pour(
@@ -155,12 +182,15 @@ class Relay:
         next_piece: Callable[[], Awaitable[bytes]],
         watch: Callable[[bytes], None] | None = None,
     ) -> web.StreamResponse:
-        request, client, origin = exchange.request, self._client, str(reply.url.origin())
+        """Write each piece to the client as it comes. If either side fails, cut the reply."""
+        request = exchange.request
+        client = self._client
+        origin = str(reply.url.origin())
         reason = writable(reply.reason or "")
         response = web.StreamResponse(status=reply.status, reason=reason, headers=headers)
         exchange.status = reply.status
-        old_client = request.version < HttpVersion11
-        if old_client:
+        is_http_1_0 = request.version < HttpVersion11
+        if is_http_1_0:
             response.force_close()  # it has no chunks, so the close marks the end
         timer = StallTimer(
             request.transport,
@@ -172,39 +202,45 @@ class Relay:
         try:
             await response.prepare(request)
             while piece := await next_piece():
-                timer.steps += 1
+                timer.wait_for(Side.CLIENT)
                 await response.write(piece)
-                timer.steps += 1
+                timer.wait_for(Side.SERVER)
                 if watch:
                     watch(piece)
         except (ConnectionError, *_FAILURES) as error:
-            if timer.steps % 2 or not request.transport or request.transport.is_closing():
+            client_is_gone = request.transport is None or request.transport.is_closing()
+            if client_is_gone or timer.waiting_for is Side.CLIENT:
                 exchange.client_left = True
                 _cut(request, reset=True)
             else:
                 exchange.refusal = connection_failure(origin, error, client.timeout)
-                _cut(request, reset=old_client)
+                _cut(request, reset=is_http_1_0)
         finally:
             timer.stop()
         return response
 
 
 def _fail_if_dropped(reply: aiohttp.ClientResponse) -> None:
-    """On a broken chunk aiohttp closes the connection, and leaves the body's reader waiting."""
+    """Make a reply's reader fail when its connection closes.
+
+    On a broken chunk aiohttp closes the connection, and would leave that reader waiting.
+    """
 
     def fail(closed: object = None) -> None:
         if not (reply.content.is_eof() or reply.content.exception()):
             reply.content.set_exception(aiohttp.ClientPayloadError())
 
-    protocol = reply.connection.protocol if reply.connection else None
-    if protocol is not None and (closed := protocol.closed):
-        # The connection may serve many more requests, so no callback is left to pile up.
-        closed.remove_done_callback(_retrieve)
-        closed.add_done_callback(_retrieve)
-        closed.add_done_callback(fail)
-        reply.content.on_eof(partial(_forget, closed, fail))
-    elif protocol is not None:
-        fail()
+    if reply.connection is None or reply.connection.protocol is None:
+        return
+    closed = reply.connection.protocol.closed
+    if closed is None:
+        fail()  # it has closed already
+        return
+    # The connection may serve many more requests, so no callback is left to pile up.
+    closed.remove_done_callback(_retrieve)
+    closed.add_done_callback(_retrieve)
+    closed.add_done_callback(fail)
+    reply.content.on_eof(partial(_forget, closed, fail))
 
 
 def _forget(closed: asyncio.Future[None], callback: Callable[[object], None]) -> None:
@@ -212,7 +248,7 @@ def _forget(closed: asyncio.Future[None], callback: Callable[[object], None]) ->
 
 
 def _retrieve(closed: asyncio.Future[None]) -> None:
-    """Or asyncio would log the connection's error as one that nobody saw."""
+    """Take the connection's error, which asyncio would log as one that nobody saw."""
     if not closed.cancelled():
         closed.exception()
 

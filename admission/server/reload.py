@@ -11,7 +11,7 @@ from admission.server.app import App
 
 
 def reload(app: App, load: Callable[[], Settings]) -> None:
-    """Requests in progress go on. A bad file leaves the old settings in force."""
+    """Reload, while requests in progress go on. A bad file leaves the old settings in force."""
     old = app.settings
     app.gate.watch.forget()
     try:
@@ -42,6 +42,7 @@ def reload(app: App, load: Callable[[], Settings]) -> None:
 
 
 def warn_of_open_doors(settings: Settings) -> None:
+    """Log each setting that lets input be cut."""
     if settings.shadow:
         log("warning", "shadow", note="the promises are off: what would be refused is forwarded")
     for path in filter(known_api, settings.pass_):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from enum import Enum, auto
 
 from admission.runtime import system
 
@@ -12,8 +13,13 @@ _LOOKS_PER_LIMIT = 4
 _LONGEST_LOOK_SECONDS = 7.5
 
 
+class Side(Enum):
+    SERVER = auto()
+    CLIENT = auto()
+
+
 class StallTimer:
-    """The relay adds 1 to `steps` after each read and each write, so an odd number is a write."""
+    """Looks at a stream now and then, and calls back if one side has kept it waiting too long."""
 
     def __init__(
         self,
@@ -24,32 +30,43 @@ class StallTimer:
         client_stalled: Callable[[], None],
         moved: Callable[[], None],
     ) -> None:
-        self.steps = 0
+        self.waiting_for = Side.SERVER
         self._transport = transport
-        self._limits = server_limit, READER_PATIENCE_SECONDS
-        self._stalled = server_stalled, client_stalled
-        self._moved = moved
+        self._limits = {Side.SERVER: server_limit, Side.CLIENT: READER_PATIENCE_SECONDS}
+        self._on_stall = {Side.SERVER: server_stalled, Side.CLIENT: client_stalled}
+        self._on_move = moved
         self._loop = asyncio.get_running_loop()
-        self._last, self._since = (0, 0), self._loop.time()
-        self._timer = self._later()
+        self._waits = 0
+        # The number of waits and the untaken bytes, when either was last seen to change.
+        self._progress = 0, 0
+        self._progress_at = self._loop.time()
+        self._timer = self._look_later()
+
+    def wait_for(self, side: Side) -> None:
+        """Note that the relay has moved on, and now waits for this side."""
+        self.waiting_for = side
+        self._waits += 1
 
     def stop(self) -> None:
         self._timer.cancel()
 
-    def _later(self) -> asyncio.TimerHandle:
-        wait = min(min(self._limits) / _LOOKS_PER_LIMIT, _LONGEST_LOOK_SECONDS)
-        return self._loop.call_later(wait, self._look)
+    def _look_later(self) -> asyncio.TimerHandle:
+        seconds = min(self._limits.values()) / _LOOKS_PER_LIMIT
+        return self._loop.call_later(min(seconds, _LONGEST_LOOK_SECONDS), self._look)
 
     def _look(self) -> None:
-        writing = self.steps % 2
-        seen, now = (self.steps, self._untaken() if writing else 0), self._loop.time()
-        if seen != self._last:
-            self._last, self._since = seen, now
-            self._moved()
-        elif now - self._since >= self._limits[writing]:
-            self._stalled[writing]()
+        side = self.waiting_for
+        now = self._loop.time()
+        untaken = self._untaken() if side is Side.CLIENT else 0
+        progress = self._waits, untaken
+        if progress != self._progress:
+            self._progress = progress
+            self._progress_at = now
+            self._on_move()
+        elif now - self._progress_at >= self._limits[side]:
+            self._on_stall[side]()
             return
-        self._timer = self._later()
+        self._timer = self._look_later()
 
     def _untaken(self) -> int:
         """The bytes written that the client has not taken, in the kernel's buffer too.

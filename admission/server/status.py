@@ -4,6 +4,7 @@ from admission import __version__
 from admission.config.settings import Cap
 from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
 from admission.core.limits import CLIENTS_CAP, MAX_INPUTS, MAX_PROMPTS
+from admission.core.server import Server
 from admission.core.states import Up
 from admission.gate.gate import Gate
 
@@ -16,12 +17,19 @@ _SHOWN_SETTINGS = (
     "max_buffered_bytes",
     "upstream_timeout",
 )
-_BY_THE_SERVER = {"tokenize": True, "local": None}
 
 
 def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
-    settings, state = gate.rules.settings, gate.watch.state
-    server, given = state.server, gate.rules.settings.max_model_len
+    """Describe the proxy as one client meets it."""
+    settings = gate.rules.settings
+    state = gate.watch.state
+    server = state.server
+    models = {
+        name: _least(length, settings.max_model_len) for name, length in server.models.items()
+    }
+    limits = {}
+    for name, (value, source) in _limits(gate, clients_cap).items():
+        limits[name] = {"value": value, "source": None if value is None else source}
     return {
         "version": __version__,
         "ready": isinstance(state, Up),
@@ -30,33 +38,43 @@ def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
         "server": server.kind,
         "upstream": settings.upstream,
         "vllm": server.origin,
-        "models": {name: _lower(length, given) for name, length in server.models.items()},
-        "limits": {
-            name: {"value": value, "source": None if value is None else source}
-            for name, (value, source) in _limits(gate, clients_cap).items()
-        },
-        "counting": server.counter.describe() if server.counter else server.kind and _BY_THE_SERVER,
+        "models": models,
+        "limits": limits,
+        "counting": _counting(server),
     }
 
 
+def _counting(server: Server) -> JsonObject | None:
+    if server.counter:
+        return server.counter.describe()
+    if server.kind:
+        return {"tokenize": True, "local": None}  # the server counts in a way of its own
+    return None
+
+
 def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]]:
-    def given(name: str) -> tuple[object, str]:
+    """Give each limit's value, and where that came from."""
+    settings = gate.rules.settings
+    hardware = gate.rules.hardware
+    server = gate.watch.state.server
+
+    def setting(name: str) -> tuple[object, str]:
         return getattr(settings, name), settings.source_of(name)
 
-    settings, hardware, server = gate.rules.settings, gate.rules.hardware, gate.watch.state.server
-    model_len = _lower(server.model_len, settings.max_model_len)
-    given_len = model_len == settings.max_model_len
-    cap = clients_cap or settings.cap
+    cap = (clients_cap, CLIENTS_CAP) if clients_cap else setting("cap")
+    total_cap = setting("total_cap") if settings.total_cap else (cap[0], "the cap")
+    max_model_len = setting("max_model_len")
+    if _least(server.model_len, settings.max_model_len) != settings.max_model_len:
+        max_model_len = server.model_len, server.title
+    excess_max_tokens = gate.rules.excess_max_tokens(server.slides)
+    shapes = [shape._asdict() for shape in hardware.shapes]
     return {
-        "cap": (cap, CLIENTS_CAP) if clients_cap else given("cap"),
-        **{name: given(name) for name in _SHOWN_SETTINGS},
-        "excess_max_tokens": (
-            gate.rules.excess_max_tokens(server.slides),
-            settings.source_of("excess_max_tokens"),
-        ),
-        "total_cap": given("total_cap") if settings.total_cap else (cap, "the cap"),
-        "max_model_len": given("max_model_len") if given_len else (model_len, server.title),
-        "warmup_shapes": ([shape._asdict() for shape in hardware.shapes] or None, hardware.source),
+        "cap": cap,
+        **{name: setting(name) for name in _SHOWN_SETTINGS},
+        "excess_max_tokens": (excess_max_tokens, settings.source_of("excess_max_tokens")),
+        "total_cap": total_cap,
+        "max_model_len": max_model_len,
+        "warmup_shapes": (shapes or None, hardware.source),
         "block_size": (hardware.block_size, hardware.source),
         "pooling_prompt_len": (hardware.pooling_len, hardware.pooling_source),
         "shim_record_tokens": (None, ""),
@@ -69,5 +87,5 @@ def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]
     }
 
 
-def _lower(*lengths: int | None) -> int | None:
-    return min(filter(None, lengths), default=None)
+def _least(*lengths: int | None) -> int | None:
+    return min((length for length in lengths if length), default=None)

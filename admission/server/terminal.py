@@ -2,30 +2,40 @@
 
 import time
 
-from admission.core.errors import Code
+from admission.core.errors import Code, Refusal
 from admission.runtime.logs import coloured, printable
 from admission.server.exchange import Exchange
 
 
 def describe(exchange: Exchange, seconds: float) -> str:
-    (outcome, refusal), count = exchange.outcome(), exchange.count
+    """Describe a request that has ended."""
+    outcome, refusal = exchange.outcome()
+    count = exchange.count
     scope = exchange.verdict.scope if exchange.verdict else None
-    words = [time.strftime("%H:%M:%S"), ((scope and scope.model) or exchange.api.name)[:60]]
+    subject = scope.model if scope and scope.model else exchange.api.name
+
+    columns = [time.strftime("%H:%M:%S"), subject[:60]]
     if count and scope:
-        words.append(
-            f"{'at least ' * count.is_lower_bound}{count.longest:,} of {scope.limit:,} tokens"
-        )
-    words += [
-        outcome if refusal else f"{outcome}, {exchange.status or 'cut off'}",
-        f"{seconds:.1f} s",
-    ]
+        at_least = "at least " if count.is_lower_bound else ""
+        columns.append(f"{at_least}{count.longest:,} of {scope.limit:,} tokens")
+    if refusal:
+        columns.append(outcome)
+    else:
+        columns.append(f"{outcome}, {exchange.status or 'cut off'}")
+    columns.append(f"{seconds:.1f} s")
     if exchange.unread and not refusal:
-        words.append(f"unread: {', '.join(exchange.unread)}")
-    line = printable("  ".join(words))
-    if not refusal:
+        columns.append(f"unread: {', '.join(exchange.unread)}")
+
+    line = printable("  ".join(columns))
+    if refusal is None:
         return line
-    # That message may quote the request.
-    why = "The client was told why." if refusal.code is Code.INVALID_REQUEST else refusal.message
+    reason = printable(f"         {refusal.code}: {_why(refusal)}")
+    return f"{line}\n{coloured(reason)}"
+
+
+def _why(refusal: Refusal) -> str:
     if refusal.excess:
-        why = f"Too long: {refusal.excess.detail}. {refusal.excess.advice}"
-    return f"{line}\n{coloured(printable(f'         {refusal.code}: {why}'))}"
+        return f"Too long: {refusal.excess.detail}. {refusal.excess.advice}"
+    if refusal.code is Code.INVALID_REQUEST:
+        return "The client was told why."  # that message may quote the request
+    return refusal.message

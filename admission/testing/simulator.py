@@ -57,8 +57,13 @@ class SimulatedVllm:
     def generate(self, body: JsonObject) -> JsonObject:
         labels = body.get("logprob_token_ids") or []
         odds = {f"token_id:{token}": -1.0 - rank for rank, token in enumerate(labels)}
-        said = {"text": CANNED, "message": {"role": "assistant", "content": CANNED}}
-        choice = {"index": 0, **said, "logprobs": {"top_logprobs": [odds]}, "finish_reason": "stop"}
+        content = {"text": CANNED, "message": {"role": "assistant", "content": CANNED}}
+        choice = {
+            "index": 0,
+            **content,
+            "logprobs": {"top_logprobs": [odds]},
+            "finish_reason": "stop",
+        }
         return {"choices": [choice], "usage": self.usage(self.prompts(body))}
 
     def usage(self, prompts: list[list[int]]) -> JsonObject:
