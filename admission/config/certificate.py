@@ -11,6 +11,7 @@ _OUT_OF_DATE = (9, 10)
 
 
 def load_certificate(settings: Settings) -> ssl.SSLContext | None:
+    """Load the certificate and its key, if the settings name one."""
     if not settings.ssl_certfile:
         return None
     # OpenSSL's own error does not say which of the two it could not read.
@@ -33,12 +34,18 @@ def load_certificate(settings: Settings) -> ssl.SSLContext | None:
 
 
 def check_dates(settings: Settings, context: ssl.SSLContext) -> None:
-    """The ssl module reads a certificate's dates only in a handshake, so one is made in memory."""
+    """Raise if the certificate is out of date.
+
+    The ssl module reads a certificate's dates only in a handshake, so one is made in memory.
+    """
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trusting.check_hostname, trusting.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    trusting.check_hostname = False
+    trusting.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
     trusting.load_verify_locations(settings.ssl_certfile)
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client, server = trusting.wrap_bio(back, there), context.wrap_bio(there, back, server_side=True)
+    to_server = ssl.MemoryBIO()
+    to_client = ssl.MemoryBIO()
+    client = trusting.wrap_bio(incoming=to_client, outgoing=to_server)
+    server = context.wrap_bio(incoming=to_server, outgoing=to_client, server_side=True)
     for side in client, server, client:
         try:
             side.do_handshake()
@@ -53,7 +60,8 @@ class Tls:
     """A certificate that can be replaced while the proxy listens."""
 
     def __init__(self, first: ssl.SSLContext) -> None:
-        self.listening = self.current = first
+        self.listening = first
+        self.current = first
         first.sni_callback = self._use_current
 
     def _use_current(self, connection: Any, name: str | None, context: Any) -> None:

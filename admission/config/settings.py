@@ -36,6 +36,7 @@ def variable_of(field: str) -> str:
 
 
 def parse_origin(text: str) -> str:
+    """Read a server's address, which has a scheme, a host and a port, and no more."""
     url = URL(text if "://" in text else f"http://{text}")
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError("expected an address such as http://127.0.0.1:8000")
@@ -47,13 +48,31 @@ def parse_origin(text: str) -> str:
 
 
 def _split_commas(value: Any) -> Any:
+    """Take "1,2", or one number, for a list."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
-    return [value] if isinstance(value, int) else value
+    if isinstance(value, int):
+        return [value]
+    return value
 
 
 def _split_each(value: Any) -> Any:
-    return _split_commas(",".join(map(str, value)) if isinstance(value, list) and value else value)
+    """The same for a flag that is repeated, each of whose values may have commas."""
+    if isinstance(value, list) and value:
+        value = ",".join(map(str, value))
+    return _split_commas(value)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _status(value: Any) -> int | None:
+    return {"400": 400, "422": 422}.get(str(value))
+
+
+def _in_lower_case(value: Any) -> str:
+    return str(value).lower()
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -90,13 +109,13 @@ def _header_safe(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
-def _within_reach(number: int) -> int:
+def _kept_in_range(number: int) -> int:
     """Any larger number also means no limit, but would overflow a float or a file's size."""
     return min(number, 2**53)
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Positive = Annotated[Whole, Field(gt=0, lt=10**100), AfterValidator(_within_reach)]
+Positive = Annotated[Whole, Field(gt=0, lt=10**100), AfterValidator(_kept_in_range)]
 Cap = Annotated[Positive | Literal["auto"], WrapValidator(_cap)]
 Lengths = Annotated[tuple[Positive, ...], BeforeValidator(_split_commas)]
 Paths = Annotated[
@@ -106,17 +125,12 @@ Places = Annotated[tuple[Place, ...], BeforeValidator(_split_each)]
 Pattern = Annotated[re.Pattern[str], WrapValidator(_pattern)]
 Origin = Annotated[str, AfterValidator(parse_origin)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
-Bytes = Annotated[ByteSize, Field(gt=0, lt=10**100), AfterValidator(_within_reach)]
+Bytes = Annotated[ByteSize, Field(gt=0, lt=10**100), AfterValidator(_kept_in_range)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Status = Annotated[
-    Literal[400, 422], BeforeValidator(lambda given: {"400": 400, "422": 422}.get(str(given)))
-]
+Status = Annotated[Literal[400, 422], BeforeValidator(_status)]
+Keys = Annotated[tuple[Key, ...], BeforeValidator(_as_list)]
+LogLevel = Annotated[Level, BeforeValidator(_in_lower_case)]
 
-
-Keys = Annotated[
-    tuple[Key, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-]
-LogLevel = Annotated[Level, BeforeValidator(lambda given: str(given).lower())]
 # These say what is listened on and what is counted for, which a running proxy cannot change.
 _NEED_A_RESTART = (
     "host",
@@ -224,6 +238,7 @@ class Settings(BaseSettings):
     log_level: LogLevel = _setting("info", "LEVEL", "debug, info, warning or error")
 
     _sources: dict[str, str] = PrivateAttr(default_factory=dict)
+    _fields_in_file: tuple[str, ...] = PrivateAttr(())
     _overridden: tuple[str, ...] = PrivateAttr(())
 
     @property
@@ -233,7 +248,8 @@ class Settings(BaseSettings):
 
     @property
     def has_file_keys(self) -> bool:
-        return bool(self._overridden) or any(" in " in one for one in self._sources.values())
+        """Whether the config file sets anything."""
+        return bool(self._fields_in_file)
 
     @property
     def requires_key(self) -> bool:
@@ -243,8 +259,13 @@ class Settings(BaseSettings):
         """The flag, variable or file that gave a field its value."""
         return self._sources.get(variable_of(field), "default")
 
-    def with_sources(self, sources: dict[str, str], overridden: tuple[str, ...]) -> Self:
-        self._sources, self._overridden = sources, overridden
+    def with_sources(
+        self, sources: dict[str, str], fields_in_file: tuple[str, ...], overridden: tuple[str, ...]
+    ) -> Self:
+        """Note where the values came from. `sources` is by variable name."""
+        self._sources = sources
+        self._fields_in_file = fields_in_file
+        self._overridden = overridden
         return self
 
     def live_part_over(self, running: "Settings") -> tuple[Self, list[str]]:

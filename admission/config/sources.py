@@ -26,7 +26,7 @@ _CAP_WITH_A_SHIM = 32000
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """`flags` holds the values given on the command line, by field name."""
+    """Gather and check the settings. `flags` holds the values on the command line, by field."""
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     in_file = _read_config(config) if config else {}
@@ -43,26 +43,37 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     for field, value in flags.items():
         values[variable_of(field)] = value
         sources[variable_of(field)] = flag_of(field)
-    overridden = (one for one in in_file if one in flags or variable_of(one) in variables)
+    overridden = [field for field in in_file if field in flags or variable_of(field) in variables]
+
+    # Some settings change the defaults of others, so they are read twice.
+    explicit = _validated(values, sources)
+    if explicit.agent:
+        for field, value in _FOR_AN_AGENT.items():
+            values.setdefault(variable_of(field), value)
+            sources.setdefault(variable_of(field), "--agent")
+    if explicit.shim:
+        values.setdefault(variable_of("cap"), _CAP_WITH_A_SHIM)
+    return _validated(values, sources).with_sources(sources, tuple(in_file), tuple(overridden))
+
+
+def _validated(values: dict[str, Any], sources: dict[str, str]) -> Settings:
     try:
-        given = Settings(**values)
-        if given.agent:
-            implied = {variable_of(field): value for field, value in _FOR_AN_AGENT.items()}
-            values, sources = implied | values, dict.fromkeys(implied, "--agent") | sources
-        if given.shim:
-            values.setdefault(variable_of("cap"), _CAP_WITH_A_SHIM)
-        return Settings(**values).with_sources(sources, tuple(overridden))
+        return Settings(**values)
     except ValidationError as error:
         # pydantic's own text would quote the value, which may be a key.
-        first = error.errors()[0]
-        where = f"{sources[str(first['loc'][0])]}: " if first["loc"] else ""
-        if first["loc"][:1] == (variable_of("clients"),) and first["loc"][1:]:
-            where += f"{'.'.join(map(str, first['loc'][1:]))}: "
-        raise BadSetting(where + first["msg"].removeprefix("Value error, ")) from None
+        fault = error.errors()[0]
+    words = []
+    if fault["loc"]:
+        variable, *inner_keys = map(str, fault["loc"])
+        words.append(sources[variable])
+        if variable == variable_of("clients") and inner_keys:
+            words.append(".".join(inner_keys))
+    words.append(fault["msg"].removeprefix("Value error, "))
+    raise BadSetting(": ".join(words))
 
 
 def unknown_variables() -> list[str]:
-    """Likely typos. They do not stop the start, since Kubernetes adds variables of its own."""
+    """List likely typos. They do not stop the start, since Kubernetes adds variables of its own."""
     known = {*map(variable_of, Settings.model_fields), "ADMIT_UP", "ADMIT_CONFIG"}
     return sorted(name for name in os.environ if name.startswith("ADMIT_") and name not in known)
 

@@ -22,6 +22,8 @@ _BLOCK_SIZE = 64
 
 @dataclass(frozen=True)
 class Hardware:
+    """What the accelerator allows. It has shapes, or a block size, or neither."""
+
     shapes: tuple[Shape, ...] = ()
     block_size: int | None = None
     pooling_len: int | None = None
@@ -31,6 +33,7 @@ class Hardware:
 
 
 def read_hardware(settings: Settings, env: Mapping[str, str] = os.environ) -> Hardware:
+    """Read the hardware's limits. A setting wins over Spyre's variable for the same thing."""
     pooling_len = max(_lengths(env, _POOLING_LENS), default=None)
     if settings.block_size:
         return Hardware((), settings.block_size, pooling_len, settings.source_of("block_size"))
@@ -38,19 +41,21 @@ def read_hardware(settings: Settings, env: Mapping[str, str] = os.environ) -> Ha
     if env.get(_CONTINUOUS_BATCHING, "").strip() == "1" and not shapes_given:
         return Hardware((), _BLOCK_SIZE, pooling_len, _CONTINUOUS_BATCHING)
 
-    columns, sources = [], []
-    for field, variable in ("warmup_prompt_lens", _PROMPT_LENS), ("warmup_new_tokens", _NEW_TOKENS):
-        given = getattr(settings, field)
-        columns.append(given or _lengths(env, variable))
-        if columns[-1]:
-            sources.append(settings.source_of(field) if given else variable)
+    prompt_lens = settings.warmup_prompt_lens or _lengths(env, _PROMPT_LENS)
+    new_tokens = settings.warmup_new_tokens or _lengths(env, _NEW_TOKENS)
+    sources = []
+    if prompt_lens:
+        sources.append(_source(settings, "warmup_prompt_lens", _PROMPT_LENS))
+    if new_tokens:
+        sources.append(_source(settings, "warmup_new_tokens", _NEW_TOKENS))
     if not sources:
         return Hardware(pooling_len=pooling_len)
-    if len(columns[0]) > 1 and sources == [_PROMPT_LENS]:
+    if len(prompt_lens) > 1 and sources == [_PROMPT_LENS]:
         # Spyre itself starts so only with a pooling model, for which it reads no output lengths.
-        return Hardware(pooling_len=max(columns[0]), pooling_source=_PROMPT_LENS)
-    prompt_lens = columns[0] or (_DEFAULT_SHAPE.prompt_length,)
-    new_tokens = columns[1] or (_DEFAULT_SHAPE.new_tokens,)
+        return Hardware(pooling_len=max(prompt_lens), pooling_source=_PROMPT_LENS)
+
+    prompt_lens = prompt_lens or (_DEFAULT_SHAPE.prompt_length,)
+    new_tokens = new_tokens or (_DEFAULT_SHAPE.new_tokens,)
     source = " and ".join(sources)
     if len(prompt_lens) != len(new_tokens):
         raise BadSetting(
@@ -58,6 +63,10 @@ def read_hardware(settings: Settings, env: Mapping[str, str] = os.environ) -> Ha
             f"but have {len(prompt_lens)} and {len(new_tokens)} values"
         )
     return Hardware(tuple(map(Shape, prompt_lens, new_tokens)), None, pooling_len, source)
+
+
+def _source(settings: Settings, field: str, variable: str) -> str:
+    return settings.source_of(field) if getattr(settings, field) else variable
 
 
 def _lengths(env: Mapping[str, str], variable: str) -> tuple[int, ...]:

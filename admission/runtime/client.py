@@ -24,11 +24,14 @@ MAX_HEADERS = 256
 _IDLE_SECONDS = 2
 _CONNECT_SECONDS = 10
 # The reply to a call may have this many bytes, and this many for each that was sent.
-_REPLY_BYTES, _REPLY_RATIO = 16 << 20, 24
+_REPLY_BYTES = 16 * 1024 * 1024
+_REPLY_RATIO = 24
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A server's reply to a call of the proxy's own."""
+
     status: int
     # Empty unless the reply was a JSON object.
     body: JsonObject
@@ -38,10 +41,14 @@ class Answer:
     def complaint(self) -> str:
         """What an error reply says, in any of the shapes that the servers give one."""
         error = self.body.get("error") or self.body.get("message")
-        return str(error.get("message") if isinstance(error, dict) else error or "")
+        if isinstance(error, dict):
+            return str(error.get("message"))
+        return str(error or "")
 
 
 class Client:
+    """The connections to every server behind the proxy."""
+
     def __init__(self) -> None:
         # When each origin last sent anything, by the monotonic clock.
         self.heard: dict[str, float] = {}
@@ -58,8 +65,9 @@ class Client:
 
     def configure(self, timeout: float, api_key: SecretStr | None) -> None:
         self.timeout = timeout
-        key = api_key and api_key.get_secret_value()
-        self.credentials = {"Authorization": f"Bearer {key}"} if key else {}
+        self.credentials: dict[str, str] = {}
+        if api_key:
+            self.credentials = {"Authorization": f"Bearer {api_key.get_secret_value()}"}
 
     async def call(
         self,
@@ -72,10 +80,15 @@ class Client:
         timeout: float | None = None,
     ) -> Answer:
         """Make a call of the proxy's own. With a payload, it is a POST of JSON."""
-        url, sent = origin + path, {**(headers or {}), **self.credentials}
+        url = origin + path
+        all_headers = {**(headers or {}), **self.credentials}
+        most_bytes = _REPLY_BYTES
         if payload is not None:
-            method, sent["Content-Type"] = "POST", "application/json"
-        patience, started = min(timeout or self.timeout, self.timeout), time.monotonic()
+            method = "POST"
+            all_headers["Content-Type"] = "application/json"
+            most_bytes += _REPLY_RATIO * len(payload)
+        patience = min(timeout or self.timeout, self.timeout)
+        started = time.monotonic()
         try:
             async with (
                 asyncio.timeout(patience),
@@ -83,36 +96,41 @@ class Client:
                     method,
                     url,
                     data=payload,
-                    headers=sent,
+                    headers=all_headers,
                     allow_redirects=False,
                     auto_decompress=True,
                 ) as reply,
             ):
-                raw, most = bytearray(), _REPLY_BYTES + _REPLY_RATIO * len(payload or b"")
-                async for piece in reply.content.iter_any():
-                    raw += piece
-                    if len(raw) > most:
-                        raise Refusal(
-                            Code.UPSTREAM_UNREACHABLE,
-                            f"{origin} sent over {most} bytes in one reply",
-                        )
+                raw = await _read_at_most(most_bytes, reply, origin)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise connection_failure(url, error, patience) from None
-        self.heard[origin] = ended = time.monotonic()
-        # A query may hold the client's text.
-        shown, ms = url.partition("?")[0], round((ended - started) * 1000, 1)
-        log("debug", "call", method=method, url=shown, status=reply.status, ms=ms)
-        return Answer(reply.status, object_or_empty(bytes(raw)), reply.headers)
+        ended = time.monotonic()
+        self.heard[origin] = ended
+        without_query = url.partition("?")[0]  # a query may hold the client's text
+        ms = round((ended - started) * 1000, 1)
+        log("debug", "call", method=method, url=without_query, status=reply.status, ms=ms)
+        return Answer(reply.status, object_or_empty(raw), reply.headers)
 
     async def insist(
         self, origin: str, path: str, payload: bytes | None = None, **options: Any
     ) -> Answer:
-        """For a call whose answer is remembered. One error may be a gateway's, so it asks again."""
-        if (answer := await self.call(origin, path, payload, **options)).status >= 400:
+        """Make a call whose answer is kept. One error may be a gateway's, so it asks again."""
+        answer = await self.call(origin, path, payload, **options)
+        if answer.status >= 400:
             answer = await self.call(origin, path, payload, **options)
         if answer.status in (408, 429):
             raise Refusal(Code.OVERLOADED, f"{origin} answered {answer.status}, so it is busy")
         return answer
+
+
+async def _read_at_most(most_bytes: int, reply: aiohttp.ClientResponse, origin: str) -> bytes:
+    raw = bytearray()
+    async for piece in reply.content.iter_any():
+        raw += piece
+        if len(raw) > most_bytes:
+            why = f"{origin} sent over {most_bytes} bytes in one reply"
+            raise Refusal(Code.UPSTREAM_UNREACHABLE, why)
+    return bytes(raw)
 
 
 def connection_failure(where: str, error: Exception, patience: float) -> Refusal:

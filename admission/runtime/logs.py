@@ -42,16 +42,20 @@ class _Sink(QueueListener):
 
     def write(self, line: str) -> None:
         try:
-            (self.waiting.put_nowait if self.in_background else self.stream.write)(line)
+            if self.in_background:
+                self.waiting.put_nowait(line)
+            else:
+                self.stream.write(line)
         except (OSError, queue.Full):
             self.dropped += 1
 
     def handle(self, record: object) -> None:
-        """Not through sys.stderr, whose lock a stuck thread would hold at the exit."""
+        """Write a line, but not through sys.stderr, whose lock a stuck thread would hold."""
         data = str(record).encode()
         try:
             while data:
-                data = data[os.write(self.stream.fileno(), data) :]
+                written = os.write(self.stream.fileno(), data)
+                data = data[written:]
         except OSError:
             self.dropped += 1
 
@@ -61,6 +65,7 @@ sink = _Sink()
 
 @contextlib.contextmanager
 def never_blocking() -> Iterator[None]:
+    """Write the log from a thread until the block ends."""
     sink.start()
     sink.in_background = True
     try:
@@ -75,7 +80,9 @@ def never_blocking() -> Iterator[None]:
 
 @contextlib.contextmanager
 def to_file(path: Path) -> Iterator[None]:
-    with path.open("a", encoding="utf-8", buffering=1) as sink.file:
+    """Write the log to a file until the block ends."""
+    with path.open("a", encoding="utf-8", buffering=1) as file:
+        sink.file = file
         try:
             yield
         finally:
@@ -93,19 +100,22 @@ def set_level(level: Level) -> None:
 def log(
     level: Level, event: str, for_a_person: Callable[[], str] | None = None, /, **fields: object
 ) -> None:
-    """A field that is None is left out."""
+    """Log an event with its fields, but for those that are None.
+
+    On a terminal, `for_a_person` makes the line instead.
+    """
     if _RANKS[level] < sink.least_rank:
         return
-    given = {name: value for name, value in fields.items() if value is not None}
+    present = {name: value for name, value in fields.items() if value is not None}
     is_terminal = sink.stream.isatty()
     if is_terminal and for_a_person:
         sink.write(for_a_person() + "\n")
     elif is_terminal:
-        pairs = " ".join(f"{name}={_readable(value)}" for name, value in given.items())
+        pairs = " ".join(f"{name}={_readable(value)}" for name, value in present.items())
         sink.write(f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n")
     else:
         sink.write(
-            json.dumps({"time": timestamp(), "level": level, "event": event, **given}) + "\n"
+            json.dumps({"time": timestamp(), "level": level, "event": event, **present}) + "\n"
         )
 
 

@@ -27,18 +27,21 @@ def _optional(name: str) -> Any:
         return None
 
 
-_fcntl, _resource, _termios = map(_optional, ("fcntl", "resource", "termios"))
+_fcntl = _optional("fcntl")
+_resource = _optional("resource")
+_termios = _optional("termios")
 _HAS_UNIX_SIGNALS = hasattr(signal, "SIGHUP")
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine, on uvloop where that exists."""
     uvloop = _optional("uvloop")
-    with asyncio.Runner(loop_factory=uvloop and uvloop.new_event_loop) as runner:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop if uvloop else None) as runner:
         return runner.run(work)
 
 
 def hold_reloads() -> None:
-    """Until `on_reload` has been called, the signal waits."""
+    """Make SIGHUP wait until `on_reload` has been called."""
     if _HAS_UNIX_SIGNALS:
         _signal.pthread_sigmask(_signal.SIG_BLOCK, {_signal.SIGHUP})
 
@@ -81,7 +84,9 @@ def child(command: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[
                 process.send_signal(number)
 
     process: subprocess.Popen[bytes] | None = None
-    leads, early = _HAS_UNIX_SIGNALS and not _has_terminal(), list[int]()
+    leads = _HAS_UNIX_SIGNALS and not _has_terminal()
+    # The signals that come before the process exists.
+    early: list[int] = []
     from_the_keyboard = {signal.SIGINT, getattr(signal, "SIGQUIT", signal.SIGINT)}
     numbers = {*from_the_keyboard, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
     before = {number: signal.signal(number, send) for number in numbers}
@@ -106,7 +111,7 @@ def _has_terminal() -> bool:
 
 
 def raise_file_limit() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1,024, or 256 on macOS."""
+    """Allow more open files. A stream takes two, and the usual limit is 1,024, or 256 on macOS."""
     if _resource:
         _, hard = _resource.getrlimit(_resource.RLIMIT_NOFILE)
         for soft in 10240, hard:  # macOS refuses its own hard limit
@@ -115,21 +120,27 @@ def raise_file_limit() -> None:
 
 
 def notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with (
-            socket.socket(_socket.AF_UNIX, socket.SOCK_DGRAM) as sock,
-            contextlib.suppress(OSError),
-        ):
-            sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+    """Send a line to systemd, if that started the proxy."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # a socket in the abstract namespace
+        address = "\0" + address[1:]
+    with socket.socket(_socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
+        sock.sendto(state.encode(), address)
 
 
 def unsent_bytes(descriptor: int) -> int:
-    """What the kernel still holds of all that was written to a socket, where it says."""
-    with contextlib.suppress(OSError, AttributeError):
-        return int(struct.unpack("i", _fcntl.ioctl(descriptor, _termios.TIOCOUTQ, bytes(4)))[0])
-    return 0
+    """Give what the kernel still holds of all that was written to a socket, or 0 if unknown."""
+    try:
+        packed = _fcntl.ioctl(descriptor, _termios.TIOCOUTQ, bytes(4))
+    except (OSError, AttributeError):
+        return 0
+    (size,) = struct.unpack("i", packed)
+    return int(size)
 
 
 def reset_on_close(sock: socket.socket) -> None:
+    """Make the close of a socket a reset, which its peer cannot take for a clean end."""
     linger_none = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger_none)

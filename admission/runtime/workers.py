@@ -40,7 +40,8 @@ class _Lane:
             self._rest(self._rest_turns, rest / _REST_TURNS)
 
         await self._places.acquire()
-        started, given_up = self._loop.time(), threading.Event()
+        started = self._loop.time()
+        given_up = threading.Event()
         running = self._loop.run_in_executor(self._threads, _call, work, given_up)
         running.add_done_callback(ended)
         try:
@@ -57,22 +58,37 @@ class _Lane:
             self._places.release()
 
 
+class _Lanes:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._small = _Lane(loop, threads=2, rest_turns=0)
+        self._medium = _Lane(loop, threads=2, rest_turns=_REST_TURNS)
+        self._large = _Lane(loop, threads=1, rest_turns=_REST_TURNS)
+
+    def for_size(self, size: int) -> _Lane:
+        if size <= _SMALL_BYTES:
+            return self._small
+        if size <= _MEDIUM_BYTES:
+            return self._medium
+        return self._large
+
+
 @lru_cache(maxsize=1)
-def _lanes(loop: asyncio.AbstractEventLoop) -> tuple[_Lane, ...]:
-    return _Lane(loop, 2, 0), _Lane(loop, 2, _REST_TURNS), _Lane(loop, 1, _REST_TURNS)
+def _lanes_of(loop: asyncio.AbstractEventLoop) -> _Lanes:
+    return _Lanes(loop)
 
 
 async def run(size: int, work: Callable[[], Result]) -> Result:
     """Do `work` on `size` bytes of input. If the caller is cancelled, the work is given up."""
     if size <= _INLINE_BYTES:
         return _call(work, None)
-    lanes = _lanes(asyncio.get_running_loop())
-    return await lanes[(size > _SMALL_BYTES) + (size > _MEDIUM_BYTES)].run(work)
+    lanes = _lanes_of(asyncio.get_running_loop())
+    return await lanes.for_size(size).run(work)
 
 
 def checkpoint() -> None:
     """Call between the steps of long work, to stop it once nobody waits for its result."""
-    if (given_up := _given_up.get()) and given_up.is_set():
+    given_up = _given_up.get()
+    if given_up and given_up.is_set():
         raise CancelledError
 
 
