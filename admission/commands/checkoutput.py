@@ -23,23 +23,28 @@ class IgnoredFields:
     """The large fields that no prompt was made from, so that a wrong reading shows."""
 
     def __init__(self) -> None:
-        self._found: dict[str, tuple[int, int]] = {}
+        # For each field, the rows that have it, and its greatest size.
+        self._rows = Counter[str]()
+        self._most_chars = Counter[str]()
 
     def add(self, record: Record) -> None:
-        for name, size in record.ignored:
-            if name in self._found or len(self._found) < _MOST_FIELDS_NAMED:
-                rows, most = self._found.get(name, (0, 0))
-                self._found[name] = rows + 1, max(most, size)
+        for name, chars in record.ignored:
+            if name in self._rows or len(self._rows) < _MOST_FIELDS_NAMED:
+                self._rows[name] += 1
+                self._most_chars[name] = max(self._most_chars[name], chars)
 
     def warnings(self) -> list[str]:
         return [
-            f"The field `{name[:80]}` was ignored in {rows} of the rows, where it has up to {most} "
-            "characters. If the model is to read it, name it in --template."
-            for name, (rows, most) in self._found.items()
+            f"The field `{name[:80]}` was ignored in {rows} of the rows, where it has up to "
+            f"{self._most_chars[name]} characters. "
+            "If the model is to read it, name it in --template."
+            for name, rows in self._rows.items()
         ]
 
 
 class CheckOutput:
+    """Prints each verdict as it comes, and a summary at the end."""
+
     def __init__(self, cap: int, source: DataFile | Folder, *, as_json: bool) -> None:
         self._cap = cap
         self._source = source
@@ -57,34 +62,28 @@ class CheckOutput:
         self._task = self.progress.add_task("", total=source.size)
         self._sizes = Counter[int]()
         self._ignored = IgnoredFields()
-        self._least_cap = self._too_long = self._inexact = 0
-        self.lines = self.objects = self.refused = 0
+        # The smallest cap that would admit every request so far.
+        self._least_cap = 0
+        self._too_long = 0
+        self._inexact = 0
+        self.lines = 0
+        self.readable_lines = 0
+        self.refused = 0
 
     def add(self, record: Record, verdict: Verdict) -> None:
-        count, refusal = verdict.count, verdict.refusal
-        self.lines += 1
-        self.objects += record.path is not None or (
-            refusal is not None and refusal.code is Code.BODY_TOO_LARGE
-        )
-        self.refused += refusal is not None
-        self._ignored.add(record)
-        if count:
-            self._sizes[count.longest] += 1
-            self._inexact += not count.exact
-            self._too_long += bool(refusal and refusal.code is Code.CONTEXT_LENGTH_EXCEEDED)
-            # Unless it is set apart, the cap also bounds a decision's total.
-            is_decision = "questions" in record.content
-            self._least_cap = max(self._least_cap, count.total if is_decision else count.longest)
+        """Print one record's verdict, and add it to the tallies."""
+        self._tally(record, verdict)
         if self._as_json:
             where = {"line": record.number, "custom_id": record.id, "route": record.path}
             ignored = {"ignored": [name for name, _ in record.ignored]}
             print(json.dumps(where | verdict.summary() | ignored))
-        elif refusal:
-            print(printable(_describe(record, refusal, count)))
-        tally = f"{self.lines} lines, {self.refused} refused"
-        self.progress.update(self._task, completed=self._source.position, description=tally)
+        elif verdict.refusal:
+            print(printable(_describe(record, verdict.refusal, verdict.count)))
+        description = f"{self.lines} lines, {self.refused} refused"
+        self.progress.update(self._task, completed=self._source.position, description=description)
 
     def summarise(self) -> None:
+        """Print what all the records came to."""
         warnings = [printable(warning) for warning in self._ignored.warnings()]
         if self._as_json:
             for warning in warnings:
@@ -92,32 +91,60 @@ class CheckOutput:
             return
         if self._sizes:
             print("", *self._describe_sizes(), sep="\n")
-        but = ", but not all of each row was read" if warnings else ""
-        fit = self.lines - self.refused
-        verdict = f"{fit} of {self.lines} fit{but}; {self.refused} would be refused."
-        print("", *warnings, verdict, sep="\n")
+        fit = f"{self.lines - self.refused} of {self.lines} fit"
+        if warnings:
+            fit += ", but not all of each row was read"
+        print("", *warnings, f"{fit}; {self.refused} would be refused.", sep="\n")
+
+    def _tally(self, record: Record, verdict: Verdict) -> None:
+        code = verdict.refusal.code if verdict.refusal else None
+        self.lines += 1
+        if record.path is not None or code is Code.BODY_TOO_LARGE:
+            self.readable_lines += 1
+        if verdict.refusal:
+            self.refused += 1
+        self._ignored.add(record)
+
+        count = verdict.count
+        if not count:
+            return
+        self._sizes[count.longest] += 1
+        if not count.exact:
+            self._inexact += 1
+        if code is Code.CONTEXT_LENGTH_EXCEEDED:
+            self._too_long += 1
+        # Unless it is set apart, the cap also bounds a decision's total.
+        is_decision = "questions" in record.text_fields
+        self._least_cap = max(self._least_cap, count.total if is_decision else count.longest)
 
     def _describe_sizes(self) -> list[str]:
-        has_cap = self._cap != UNLIMITED
-        bins = sizes.histogram(self._sizes, self._cap if has_cap else max(*self._sizes, 1))
-        against = f", against the cap of {self._cap}" if has_cap else ""
-        lines = [f"Longest prompt of each request{against}:", *sizes.drawn(bins)]
-        if (under_cap := self._too_long - bins[-1].prompts) > 0:
-            lines.append(f"Within the cap, but over another limit on length: {under_cap}")
+        if self._cap == UNLIMITED:
+            title = "Longest prompt of each request:"
+            bins = sizes.histogram(self._sizes, max(*self._sizes, 1))
+        else:
+            title = f"Longest prompt of each request, against the cap of {self._cap}:"
+            bins = sizes.histogram(self._sizes, self._cap)
+        lines = [title, *sizes.drawn(bins)]
+        over_the_cap = bins[-1].prompts
+        if self._too_long > over_the_cap:
+            others = self._too_long - over_the_cap
+            lines.append(f"Within the cap, but over another limit on length: {others}")
         lines.append(sizes.in_words(self._sizes))
         if self._inexact:
             lines.append(f"{self._inexact} of the counts are inexact.")
-        return [
-            *lines,
+        lines.append(
             f"The smallest cap that admits everything is {self._least_cap}, "
-            "if the server takes that much.",
-        ]
+            "if the server takes that much."
+        )
+        return lines
 
 
 def _describe(record: Record, refusal: Refusal, count: Count) -> str:
-    named = "" if record.id is None else f" ({str(record.id)[:80]})"
-    said = refusal.message
+    where = f"line {record.number}"
+    if record.id is not None:
+        where += f" ({str(record.id)[:80]})"
+    why = refusal.message
     if refusal.excess and refusal.excess.tokens > 0:
         at_least = "at least " if count.is_lower_bound else ""
-        said = f"{at_least}{refusal.over} over: {refusal.excess.detail}"
-    return f"line {record.number}{named}: {refusal.code}: {said}"
+        why = f"{at_least}{refusal.over} over: {refusal.excess.detail}"
+    return f"{where}: {refusal.code}: {why}"

@@ -12,14 +12,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from admission.commands import report
-from admission.commands.against import compare, finder_for, rows_of
+from admission.commands.against import compare, record_search_for, rows_of
 from admission.commands.agents import seat_agent
 from admission.commands.child import Child
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.core.states import Up
 from admission.gate.gate import Gate, open_gate
-from admission.proof.datasets.finder import RecordSearch
 from admission.proof.datasets.records import Reading
 from admission.proof.ledger.comparison import Comparison
 from admission.proof.ledger.findings import Report
@@ -37,6 +36,8 @@ _FLAG = re.compile(r"--[a-z][a-z0-9_-]{0,40}(?==|$)|-[A-Za-z]")
 
 @dataclass(frozen=True)
 class Plan:
+    """What `run` was asked to do, beyond the settings."""
+
     command: Sequence[str]
     against: Sequence[str]
     reading: Reading
@@ -46,14 +47,19 @@ class Plan:
 
 
 async def run(settings: Settings, plan: Plan) -> int:
-    finder = _prepare(settings, plan)
+    """Run the command, report on it, and give the exit status."""
+    _check_plan(settings, plan)
+    record_search = None
+    if plan.reading.fields:
+        record_search = record_search_for(plan.against, plan.reading, settings.max_body_bytes)
     folder = Path(tempfile.mkdtemp(prefix="admission-run-"))
-    ledger, log = settings.ledger or folder / "ledger.jsonl", folder / "proxy.log"
+    ledger = settings.ledger or folder / "ledger.jsonl"
+    log = folder / "proxy.log"
     with logs.to_file(log):
         async with open_gate(settings) as gate:
             await _wait_until_ready(gate)
             gate.configure(settings.model_copy(update={"ledger": ledger}))
-            app = App(gate, finder)
+            app = App(gate, record_search)
             assert app.pipeline.bookkeeper
             app.pipeline.bookkeeper.commands = 1
             async with serving(app) as url:
@@ -71,29 +77,32 @@ async def run(settings: Settings, plan: Plan) -> int:
         report.write_page(plan.html, findings, [str(ledger)], _without_values(plan.command))
     if plan.json:
         report.write(plan.json, json.dumps(findings.as_json()) + "\n")
-    return status if settings.agent else 0 if findings.is_whole else 1
+    if settings.agent:
+        return status
+    return 0 if findings.is_whole else 1
 
 
-def _prepare(settings: Settings, plan: Plan) -> RecordSearch | None:
-    """Whatever can fail does so now, and not after a run of hours."""
+def _check_plan(settings: Settings, plan: Plan) -> None:
+    """Raise now for whatever can fail, and not after a run of hours."""
     if not plan.command:
         raise BadSetting("give the command after --, as in: admission-proxy run -- python eval.py")
-    if (
-        (ledger := settings.ledger)
-        and ledger.exists()
-        and (ledger.stat().st_size or not ledger.is_file())
-    ):
-        raise BadSetting(f"--ledger: {ledger} exists, and a run needs a new file")
+    ledger = settings.ledger
+    if ledger and ledger.exists():
+        is_empty_file = ledger.is_file() and ledger.stat().st_size == 0
+        if not is_empty_file:
+            raise BadSetting(f"--ledger: {ledger} exists, and a run needs a new file")
     report.check_outputs([plan.html, plan.json], [*plan.against, str(ledger)])
     if plan.reading.makes_text and not plan.against:
         raise BadSetting("--field, --template and --jinja need the data set; give it in --against")
-    if plan.reading.fields:
-        return finder_for(plan.against, plan.reading, settings.max_body_bytes)
-    for name in plan.against if plan.reading.makes_text else ():
-        for row in rows_of(name, plan.reading, settings.max_body_bytes):
-            if fault := plan.reading.record(*row).fault:
-                raise BadSetting(f"{name}, line {row[0]}: {fault.message}")
-    return None
+    if plan.reading.makes_text and not plan.reading.fields:
+        for name in plan.against:
+            _check_template_on(name, plan.reading, settings.max_body_bytes)
+
+
+def _check_template_on(name: str, reading: Reading, most_bytes: int) -> None:
+    for number, row in rows_of(name, reading, most_bytes):
+        if fault := reading.record(number, row).fault:
+            raise BadSetting(f"{name}, line {number}: {fault.message}")
 
 
 async def _wait_until_ready(gate: Gate) -> None:
@@ -109,12 +118,12 @@ async def _wait_until_ready(gate: Gate) -> None:
 
 
 async def _conclude(gate: Gate, plan: Plan, ledger: Path, status: int) -> Report:
-    """The ledger is given the end of the story, so that `report` comes to the same verdict."""
-    run, compared = Outcomes.read([str(ledger)], counts_answers=True), None
+    """Make the report. The ledger gets the end of the story, so that `report` agrees with it."""
+    run = Outcomes.read([str(ledger)], counts_answers=True)
+    compared = None
     try:
-        compared = (
-            await compare(gate.site, plan.against, plan.reading, run) if plan.against else None
-        )
+        if plan.against:
+            compared = await compare(gate.site, plan.against, plan.reading, run)
     except BadSetting as error:
         compared = Comparison(warnings=[f"The run could not be compared with its data: {error}"])
     # The arguments may hold a prompt or a key, and a warning may quote the data.
@@ -140,23 +149,24 @@ def _without_values(command: Sequence[str]) -> str:
         flag = _FLAG.match(argument)
         if flag:
             words.append(flag[0])
-        if (not flag or flag[0] != argument) and words[-1] != "...":
+        has_a_value = flag is None or flag[0] != argument
+        if has_a_value and words[-1] != "...":
             words.append("...")
     return " ".join(words)
 
 
 def _summary(findings: Report, program: str, status: int) -> str:
-    """For an agent, which shortens its history when it is refused."""
+    """Sum up an agent's run. A refusal is no failure there: the agent shortens its history."""
     tally = findings.tally
     parts = [f"{tally['whole']:,} prompts were answered whole", f"{tally['refused']:,} refused"]
     if rest := sum(tally.values()) - tally["whole"] - tally["refused"]:
         parts.append(f"{rest:,} failed or unchecked")
     if stopped := findings.run.hit_written_limit:
         parts.append(f"{stopped:,} stopped at an output limit that the proxy wrote")
-    unread = (
-        f" The model never saw some of: {', '.join(findings.unread)}." if findings.unread else ""
-    )
-    return f"{program} exited {status}. {', '.join(parts)}.{unread}"
+    summary = f"{program} exited {status}. {', '.join(parts)}."
+    if findings.unread:
+        summary += f" The model never saw some of: {', '.join(findings.unread)}."
+    return summary
 
 
 def _say(text: str) -> None:

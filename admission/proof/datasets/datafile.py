@@ -22,9 +22,13 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # How UTF-16, gzip, zstd, Parquet and a zipped spreadsheet begin.
 _NOT_TEXT = (b"\xff\xfe", b"\xfe\xff", b"{\0", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1", b"PK\3\4")
 _PARQUET_ROWS_AT_ONCE = 256
+# The most that the csv module takes as a limit, with room for a line's end.
+_LARGEST_LINE = 2**31 - 3
 
 
 class Layout(NamedTuple):
+    """What the flags say of a file's form."""
+
     has_header: bool = True
     quotes: Quotes | None = None
     # The keys that lead from each value of the file to its rows.
@@ -35,9 +39,12 @@ class Folder:
     """Each file is a row, with its path as `id` and what it holds as `text`."""
 
     def __init__(self, name: str, limit: int) -> None:
-        self._root, self._limit = Path(name), limit
+        self._root = Path(name)
+        self._limit = limit
         self._files = files_of(self._root)
-        self.size, self.position = len(self._files), 0
+        # These two are for the progress bar.
+        self.size = len(self._files)
+        self.position = 0
 
     def rows(self) -> Iterator[Row]:
         for path in self._files:
@@ -52,49 +59,71 @@ class Folder:
 
 
 def files_of(folder: Path) -> list[Path]:
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return [
-        one for one in found if not any(part[0] == "." for part in one.relative_to(folder).parts)
-    ]
+    """List the files in a folder and below it, but for the hidden ones."""
+    files = []
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not is_hidden:
+            files.append(path)
+    return files
 
 
 class DataFile:
+    """A file of rows. `stored` gives its bytes as they are, and `data` gives them decompressed."""
+
     def __init__(
         self, name: str, stored: IO[bytes], data: IO[bytes], limit: int, layout: Layout
     ) -> None:
-        self._layout = layout
         self.name = name
         self._stored = stored
         self._data = data
         self._limit = limit
-        self.size = Path(name).stat().st_size if name != "-" and stored.seekable() else None
+        self._layout = layout
+        # This and `position` are for the progress bar.
+        self.size: int | None = None
+        if name != "-" and stored.seekable():
+            self.size = Path(name).stat().st_size
 
     @property
     def position(self) -> int:
-        return self._stored.tell() if self.size and not self._stored.closed else 0
+        if self.size and not self._stored.closed:
+            return self._stored.tell()
+        return 0
 
     def rows(self) -> Iterator[Row]:
-        suffixes = [one for one in Path(self.name.lower()).suffixes if one not in OPENERS]
-        readers = dict.fromkeys((".csv", ".tsv", ".tab"), self._table) | {".parquet": self._parquet}
-        read = readers.get("".join(suffixes[-1:]), self._json)
+        """Give each row. A fault in one row is given in its place, and a worse one raises."""
+        steps = re.findall(r"[^.\[\]*]+", self._layout.rows or "")
         try:
-            steps = re.findall(r"[^.\[\]*]+", self._layout.rows or "")
-            nested = (one for _, row in read() for one in _within(row, steps))
-            yield from enumerate(nested, 1) if steps else read()
+            if steps:
+                nested = (inner for _, row in self._outer_rows() for inner in _within(row, steps))
+                yield from enumerate(nested, 1)
+            else:
+                yield from self._outer_rows()
         except UnicodeDecodeError:
             raise self._not_text() from None
         except (*CORRUPT, csv.Error) as error:
             raise BadSetting(f"cannot read {self.name}: {error}") from None
 
+    def _outer_rows(self) -> Iterator[Row]:
+        suffixes = [suffix for suffix in Path(self.name.lower()).suffixes if suffix not in OPENERS]
+        match suffixes:
+            case [*_, ".csv" | ".tsv" | ".tab"]:
+                return self._table()
+            case [*_, ".parquet"]:
+                return self._parquet()
+        return self._json()
+
     def _json(self) -> Iterator[Row]:
-        """A line over the limit is never held whole, unless the file is one JSON value."""
+        """Read JSON Lines, or one JSON value. A line over the limit is never held whole."""
         is_first = True
         for number in itertools.count(1):
-            if not (line := self._data.readline(self._limit + len(b"\r\n"))):
+            line = self._data.readline(self._limit + len(b"\r\n"))
+            if not line:
                 return
             if number == 1 and line.startswith(_NOT_TEXT):
                 raise self._not_text()
-            if not (text := line.removeprefix(_BYTE_ORDER_MARK).strip()):
+            text = line.removeprefix(_BYTE_ORDER_MARK).strip()
+            if not text:
                 continue
             if is_first and (text.startswith(b"[") or _opens_a_document(text)):
                 yield from self._document(line + self._data.read())
@@ -116,7 +145,9 @@ class DataFile:
             raise BadSetting(
                 f"{self.name} is neither one JSON array nor one JSON object on each line: {error}"
             ) from None
-        yield from _numbered(value if isinstance(value, list) else _requests_in(value) or [value])
+        if not isinstance(value, list):
+            value = _requests_in(value) or [value]
+        yield from _numbered(value)
 
     def _table(self) -> Iterator[Row]:
         csv.field_size_limit(int(self._limit))
@@ -145,7 +176,7 @@ class DataFile:
 
 @contextmanager
 def open_data(name: str, limit: int, layout: Layout) -> Iterator[DataFile | Folder]:
-    """`limit` is the most bytes that one row may have."""
+    """Open a file, a folder or standard input. `limit` is the most bytes in one row."""
     if Path(name).is_dir():
         yield Folder(name, limit)
         return
@@ -154,30 +185,36 @@ def open_data(name: str, limit: int, layout: Layout) -> Iterator[DataFile | Fold
             stored = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
         except OSError as error:
             raise BadSetting(f"cannot read {name}: {error.strerror}") from None
-        opener = OPENERS.get(Path(name).suffix.lower())
-        yield DataFile(
-            name,
-            stored,
-            stack.enter_context(opener(stored)) if opener else stored,
-            2**31 - 3 if layout.rows else limit,
-            layout,
-        )
+        data = stored
+        if opener := OPENERS.get(Path(name).suffix.lower()):
+            data = stack.enter_context(opener(stored))
+        if layout.rows:
+            limit = _LARGEST_LINE  # one line may then hold every row
+        yield DataFile(name, stored, data, limit, layout)
 
 
 def _opens_a_document(line: bytes) -> bool:
+    """Whether a line begins a JSON object that goes on over several lines."""
     return line.startswith(b"{") and line.endswith((b"{", b"[", b","))
 
 
 def _within(row: JsonObject | Refusal, steps: list[str]) -> Iterator[JsonObject | Refusal]:
-    """The rows nested in a value. Each also has the fields of those that hold it."""
+    """Give the rows that are nested in a row. Each also has the fields of those that hold it."""
     if isinstance(row, Refusal) or not steps:
         yield row
-    elif not isinstance(inner := row.get(steps[0]), list | dict):
-        yield invalid(f"The row has no list at `{steps[0]}`, which --rows names.")
-    else:
-        outer = {key: value for key, value in row.items() if key not in (steps[0], "id")}
-        for _, one in _numbered(inner if isinstance(inner, list) else [inner]):
-            yield from _within(outer | one if isinstance(one, dict) else one, steps[1:])
+        return
+    key, *further_steps = steps
+    inner_rows = row.get(key)
+    if isinstance(inner_rows, dict):
+        inner_rows = [inner_rows]
+    if not isinstance(inner_rows, list):
+        yield invalid(f"The row has no list at `{key}`, which --rows names.")
+        return
+    inherited = {name: value for name, value in row.items() if name not in (key, "id")}
+    for _, inner in _numbered(inner_rows):
+        if isinstance(inner, dict):
+            inner = inherited | inner
+        yield from _within(inner, further_steps)
 
 
 def _line(number: int, text: bytes) -> Iterator[Row]:
@@ -185,12 +222,15 @@ def _line(number: int, text: bytes) -> Iterator[Row]:
         row = parse_object(text)
     except Refusal as refusal:
         yield number, refusal.detached()
+        return
+    if requests := _requests_in(row):
+        yield from _numbered(requests)
     else:
-        yield from _numbered(requests) if (requests := _requests_in(row)) else [(number, row)]
+        yield number, row
 
 
 def _requests_in(value: JsonObject) -> list[Any] | None:
-    """Anthropic's batches are one object, with all the requests in a list."""
+    """Give the requests of one of Anthropic's batches, which is one object with a list."""
     listed = value.get("requests")
     return listed if len(value) == 1 and isinstance(listed, list) else None
 

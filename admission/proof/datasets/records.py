@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from admission.backends.kinds import known_api
@@ -10,7 +10,7 @@ from admission.core.errors import BadSetting, Refusal, invalid
 from admission.core.jsonbody import JsonObject, leaves
 from admission.proof.datasets import shapes
 from admission.proof.datasets.datafile import Layout
-from admission.proof.datasets.templates import Braces, Jinja, Made, lacks, value_at
+from admission.proof.datasets.templates import Braces, Filled, Jinja, lacks, value_at
 
 # The key of the request in each provider's batch file, and the route that the key implies.
 _WRAPPERS = {"body": None, "params": "/v1/messages", "request": None, "modelInput": None}
@@ -18,12 +18,15 @@ _WRAPPERS = {"body": None, "params": "/v1/messages", "request": None, "modelInpu
 _CARRIERS = ("messages", "prompt", "input", "texts")
 _MAY_BE_EMPTY = ("prompt", "input", "state", "query")
 _ID_FIELDS = ("custom_id", "recordId", "key", "id")
-# An ignored field is named if it has this many characters, or a fifth of it and more than is read.
+# An ignored field is named if it is large, or if it is notable and longer than all that is read.
 _LARGE_CHARS = 1000
+_NOTABLE_CHARS = 200
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One row of a data set, as a request."""
+
     number: int
     id: Any = None
     # These are None where the row makes no request, and `fault` then says why.
@@ -31,12 +34,21 @@ class Record:
     body: JsonObject | None = None
     fault: Refusal | None = None
     # The fields of the body that the model reads.
-    content: tuple[str, ...] = ()
+    text_fields: tuple[str, ...] = ()
     # The large fields of the row that it does not read, with their characters.
     ignored: tuple[tuple[str, int], ...] = ()
 
 
+class _Request(NamedTuple):
+    path: str
+    body: JsonObject
+    # The fields of the row that did not go into the body.
+    left_out: JsonObject
+
+
 class Reading:
+    """How rows are to be read, by the flags of a command."""
+
     def __init__(
         self,
         route: str | None = None,
@@ -46,85 +58,107 @@ class Reading:
         id_field: str | None = None,
         layout: Layout | None = None,
     ) -> None:
-        if (template is not None) + (jinja is not None) + bool(fields) > 1:
+        ways = [template is not None, jinja is not None, bool(fields)]
+        if ways.count(True) > 1:
             raise BadSetting("give only one of --template, --jinja and --field")
-        self.route, self.fields, self.layout = route, fields, layout or Layout()
+        self.route = route
+        self.fields = fields
+        self.layout = layout or Layout()
         self._id_field = id_field
-        self._template = (
-            Jinja(jinja) if jinja is not None else None if template is None else Braces(template)
-        )
-        self.makes_text = bool(self._template or fields)
+        self._template: Braces | Jinja | None = None
+        if template is not None:
+            self._template = Braces(template)
+        if jinja is not None:
+            self._template = Jinja(jinja)
+        # The flags say what a row's text is, so its shape does not matter.
+        self.makes_text = any(ways)
 
     def id_of(self, row: JsonObject) -> Any:
+        """Give a row's own id, or None."""
         names = (self._id_field,) if self._id_field else _ID_FIELDS
         return next((row[name] for name in names if row.get(name) is not None), None)
 
     def field_values(self, row: JsonObject | Refusal) -> list[Any]:
+        """Give the values that --field names, or raise."""
         if isinstance(row, Refusal):
             raise row
         return [value_at(row, name, "--field") for name in self.fields]
 
     def record(self, number: int, row: JsonObject | Refusal) -> Record:
+        """Read one row. What is wrong with it is in the result, and is not raised."""
         if isinstance(row, Refusal):
             return Record(number, fault=row)
-        found = self.id_of(row)
+        row_id = self.id_of(row)
         try:
             if self._id_field and self._id_field not in row:
                 raise lacks(row, self._id_field, "--id-field")
             if self.field_values(row):
-                return Record(number, found)
-            made = self._template.make(row) if self._template else _ready_made(row)
-            path, body, unread = self._carrying(made, row) if made else self._as_given(row)
+                return Record(number, row_id)  # with --field, no request is made
+            path, body, left_out = self._request_of(row)
         except Refusal as fault:
-            return Record(number, found, fault=fault.detached())
-        api = known_api(path)
-        content = api.text_fields if api else tuple(body)
-        unread |= {name: value for name, value in body.items() if name not in content}
-        given = [body[name] for name in content if name in body]
-        if given and _is_empty(given):
-            return Record(number, found, path, fault=invalid("Nothing was read from the row."))
-        return Record(number, found, path, body, None, content, _large(unread, body, content))
+            return Record(number, row_id, fault=fault.detached())
 
-    def _as_given(self, row: JsonObject) -> tuple[str, JsonObject, JsonObject]:
+        api = known_api(path)
+        text_fields = api.text_fields if api else tuple(body)
+        texts = [body[name] for name in text_fields if name in body]
+        if texts and _is_empty(texts):
+            return Record(number, row_id, path, fault=invalid("Nothing was read from the row."))
+        unread = left_out | {name: value for name, value in body.items() if name not in text_fields}
+        ignored = _large_fields(unread, texts)
+        return Record(number, row_id, path, body, text_fields=text_fields, ignored=ignored)
+
+    def _request_of(self, row: JsonObject) -> _Request:
+        filled = self._template.fill(row) if self._template else _obvious_text(row)
+        if filled:
+            return self._request_with(filled, row)
         wrapper = next((name for name in _WRAPPERS if isinstance(row.get(name), dict)), None)
-        if wrapper is None or row.keys() & {"messages", "prompt", "input", "state"}:
-            # An empty cell of a table is no value.
-            kept = {
-                name: value for name, value in row.items() if value != "" or name in _MAY_BE_EMPTY
-            }
-            body = shapes.restated(kept)
-            return self.route or shapes.path_of(body), body, {}
+        is_a_request_itself = row.keys() & {"messages", "prompt", "input", "state"}
+        if wrapper is None or is_a_request_itself:
+            return self._bare_request(row)
         body = shapes.restated(row[wrapper])
         path = _path_in(row) or self.route or _WRAPPERS[wrapper] or shapes.path_of(body)
-        return path, body, {name: value for name, value in row.items() if name != wrapper}
+        return _Request(path, body, {name: row[name] for name in row if name != wrapper})
 
-    def _carrying(self, made: Made, row: JsonObject) -> tuple[str, JsonObject, JsonObject]:
-        text, used = made
+    def _bare_request(self, row: JsonObject) -> _Request:
+        # An empty cell of a table is no value.
+        kept = {name: value for name, value in row.items() if value != "" or name in _MAY_BE_EMPTY}
+        body = shapes.restated(kept)
+        return _Request(self.route or shapes.path_of(body), body, {})
+
+    def _request_with(self, filled: Filled, row: JsonObject) -> _Request:
+        """Make the request that carries one text."""
         path = self.route or shapes.CHAT
         api = known_api(path)
-        fields = [name for name in api.text_fields if name in _CARRIERS] if api else ["messages"]
-        if not fields or "questions" in (api.text_fields if api else ()):
+        text_fields = api.text_fields if api else ("messages",)
+        carriers = [name for name in text_fields if name in _CARRIERS]
+        if not carriers or "questions" in text_fields:
             raise BadSetting(f"--template makes one text, and {path} takes more than that")
-        carried = {"messages": [{"role": "user", "content": text}], "texts": [text]}.get(
-            fields[0], text
-        )
-        return path, {fields[0]: carried}, {key: row[key] for key in row if key not in used}
+        value: Any = filled.text
+        if carriers[0] == "messages":
+            value = [{"role": "user", "content": filled.text}]
+        elif carriers[0] == "texts":
+            value = [filled.text]
+        left_out = {name: row[name] for name in row if name not in filled.fields_used}
+        return _Request(path, {carriers[0]: value}, left_out)
 
 
-def _ready_made(row: JsonObject) -> Made | None:
-    """The text of an Alpaca row, or of a file in a folder."""
+def _obvious_text(row: JsonObject) -> Filled | None:
+    """Give the text of an Alpaca row, or of a file in a folder."""
     if row.keys() == {"id", "text"}:
-        return Braces("{text}").make(row)
+        return Braces("{text}").fill(row)
     if not shapes.is_alpaca(row) or row.keys() & {"system", "history"}:
         return None
     names = [name for name in ("instruction", "input") if row.get(name)] or ["instruction"]
-    return Braces("\n\n".join(f"{{{name}}}" for name in names)).make(row)
+    template = "\n\n".join("{" + name + "}" for name in names)
+    return Braces(template).fill(row)
 
 
 def _is_empty(value: Any) -> bool:
     if isinstance(value, dict):
         return all(key == "role" or _is_empty(item) for key, item in value.items())
-    return all(map(_is_empty, value)) if isinstance(value, list) else value in (None, "")
+    if isinstance(value, list):
+        return all(map(_is_empty, value))
+    return value in (None, "")
 
 
 def _path_in(row: JsonObject) -> str | None:
@@ -139,12 +173,14 @@ def _path_in(row: JsonObject) -> str | None:
     return f"/v1{path}" if path in unversioned else path
 
 
-def _large(
-    unread: JsonObject, body: JsonObject, content: tuple[str, ...]
-) -> tuple[tuple[str, int], ...]:
-    sizes = [(name, size) for name in unread if (size := _chars(unread[name])) >= _LARGE_CHARS // 5]
-    read = sum(_chars(body.get(name)) for name in content) if sizes else 0
-    return tuple((name, size) for name, size in sizes if size >= _LARGE_CHARS or size > read)
+def _large_fields(unread: JsonObject, texts: list[Any]) -> tuple[tuple[str, int], ...]:
+    """Give those of the unread fields that are worth a warning, with their characters."""
+    large = []
+    for name, value in unread.items():
+        chars = _chars(value)
+        if chars >= _LARGE_CHARS or (chars >= _NOTABLE_CHARS and chars > _chars(texts)):
+            large.append((name, chars))
+    return tuple(large)
 
 
 def _chars(value: Any) -> int:

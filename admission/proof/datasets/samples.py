@@ -11,53 +11,53 @@ from admission.core.jsonbody import JsonObject, leaves
 _NAME = re.compile(r"samples_(.+)_\d{4}-\d\d-\d\dT[\d.-]+\.jsonl")
 
 
-class Asked(NamedTuple):
+class LoggedRequest(NamedTuple):
     body: JsonObject
     # For an answer that is scored, the part of the prompt that comes before it.
     context: str | None = None
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """The newest for each task."""
-    found = sorted(folder.rglob("samples_*.jsonl"), key=lambda path: path.name)
-    return {task_of(path): path for path in found}
+    """Find the newest file for each task."""
+    paths = sorted(folder.rglob("samples_*.jsonl"), key=lambda path: path.name)
+    return {task_of(path): path for path in paths}
 
 
 def task_of(path: Path) -> str:
-    return named[1] if (named := _NAME.fullmatch(path.name)) else path.stem
+    """Give the task in a file's name. For any other file it is the name itself."""
+    named = _NAME.fullmatch(path.name)
+    return named[1] if named else path.stem
 
 
 def is_sample(row: JsonObject) -> bool:
     return row.keys() >= {"doc_id", "doc"} and isinstance(row.get("arguments"), dict | list)
 
 
-def requests_of(sample: JsonObject) -> Iterator[Asked]:
-    for request in _in_order(sample["arguments"]):
-        prompt, then, *_ = [*_in_order(request), None, None]
-        if isinstance(prompt, str):
-            yield (
-                Asked({"prompt": prompt + then}, prompt)
-                if isinstance(then, str)
-                else Asked({"prompt": prompt})
-            )
-        else:
-            yield Asked({"messages": _turns(prompt)})
+def requests_of(sample: JsonObject) -> Iterator[LoggedRequest]:
+    """Give the requests that were made for one sample."""
+    for arguments in _in_order(sample["arguments"]):
+        match _in_order(arguments):
+            case [str(context), str(answer), *_]:
+                yield LoggedRequest({"prompt": context + answer}, context)
+            case [str(prompt), *_]:
+                yield LoggedRequest({"prompt": prompt})
+            case [chat, *_]:
+                yield LoggedRequest({"messages": _turns(chat)})
+            case _:
+                yield LoggedRequest({"messages": None})
 
 
 def _in_order(value: Any) -> list[Any]:
-    """Older releases write lists, where newer ones number the keys of an object."""
-    return (
-        list(value.values())
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list)
-        else []
-    )
+    """Give a list. Older releases write one, where newer ones number the keys of an object."""
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
-def _turns(prompt: Any) -> Any:
-    """A chat is JSON in a list of one string."""
+def _turns(chat: Any) -> Any:
+    """Parse a chat, which is logged as JSON in a list of one string."""
     try:
-        return json.loads(*leaves(prompt))
+        (text,) = leaves(chat)
+        return json.loads(text)
     except (TypeError, ValueError, RecursionError):
-        return prompt
+        return chat

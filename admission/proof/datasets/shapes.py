@@ -1,5 +1,6 @@
 """Tell which API a request's body is for, and restate the formats that no server takes."""
 
+import itertools
 import json
 from typing import Any
 
@@ -20,32 +21,52 @@ _RESPONSES_FIELDS = {
     "store",
 }
 _EMBEDDINGS_FIELDS = {"encoding_format", "dimensions"}
+# A row with any of these is a request, or is in another format.
 _NOT_ALPACA = {
-    *("messages", "prompt", "texts", "state", "questions", "body", "params", "request"),
-    *("modelInput", "conversations", "conversation", "contents"),
-    *(shape[-1] for shape in (RERANK_SHAPE, *SCORE_SHAPES)),
+    "messages",
+    "prompt",
+    "texts",
+    "state",
+    "questions",
+    "body",
+    "params",
+    "request",
+    "modelInput",
+    "conversations",
+    "conversation",
+    "contents",
+    *(documents for _, documents in (RERANK_SHAPE, *SCORE_SHAPES)),
     *_EMBEDDINGS_FIELDS,
-    *_RESPONSES_FIELDS - {"tools", "reasoning"},
+    *(_RESPONSES_FIELDS - {"tools", "reasoning"}),
 }
 _ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
     "observation": "tool",
+}
+# A body that has all of some fields is for this route.
+_PATH_OF_FIELDS: dict[tuple[str, ...], str] = {
+    ("prompt",): "/v1/completions",
+    RERANK_SHAPE: "/rerank",
+    **dict.fromkeys(SCORE_SHAPES, "/score"),
+    ("texts",): "/v2/embed",
 }
 
 
 def path_of(body: JsonObject) -> str:
-    if "questions" in body or ("state" in body and not body.keys() & {"messages", "prompt"}):
+    """Tell a body's route from its fields, or raise."""
+    has_only_a_state = "state" in body and not body.keys() & {"messages", "prompt"}
+    if "questions" in body or has_only_a_state:
         return "/v1/decisions" if "input" in body else "/v1/systemone"
     if "messages" in body:
         return _messages_path(body)
-    for shape, path in (
-        (("prompt",), "/v1/completions"),
-        (RERANK_SHAPE, "/rerank"),
-        *((shape, "/score") for shape in SCORE_SHAPES),
-        (("texts",), "/v2/embed"),
-    ):
-        if body.keys() >= set(shape):
+    for fields, path in _PATH_OF_FIELDS.items():
+        if all(field in body for field in fields):
             return path
     if "input" not in body:
         raise invalid(
@@ -53,16 +74,15 @@ def path_of(body: JsonObject) -> str:
             f'Say how to make a prompt of it, as in --template "Read: {{context}}".'
             f"{nested_rows_hint(body)}"
         )
-    given = body["input"]
-    if body.keys() & _RESPONSES_FIELDS or _objects(given):
+    if body.keys() & _RESPONSES_FIELDS or _objects(body["input"]):
         return "/v1/responses"
-    if body.keys() & _EMBEDDINGS_FIELDS or isinstance(given, list):
+    if body.keys() & _EMBEDDINGS_FIELDS or isinstance(body["input"], list):
         return "/v1/embeddings"
     raise invalid("A bare `input` suits /v1/responses and /v1/embeddings; choose with --route.")
 
 
 def is_alpaca(row: JsonObject) -> bool:
-    """An `instruction` beside the fields of a request, or of another format, is only a note."""
+    """Whether a row is Alpaca's. Beside a request's fields, an `instruction` is only a note."""
     is_plain = isinstance(row.get("input"), str | None) and not row.keys() & _NOT_ALPACA
     return "instruction" in row and is_plain
 
@@ -72,55 +92,77 @@ def field_names(row: JsonObject) -> str:
 
 
 def nested_rows_hint(row: JsonObject) -> str:
+    """Suggest --rows, if a row has a list of objects inside."""
     steps = []
     while key := next((key for key, value in row.items() if _objects(value)), None):
         steps.append(key[:60])
         row = _objects(row[key])[0]
-    return f" If the rows are nested in it, give --rows {'.'.join(steps[:3])}." if steps else ""
+    if not steps:
+        return ""
+    return f" If the rows are nested in it, give --rows {'.'.join(steps[:3])}."
 
 
 def restated(body: JsonObject) -> JsonObject:
-    """A ShareGPT, Alpaca or Gemini conversation as a chat, and anything else as it is."""
+    """Give a ShareGPT, Alpaca or Gemini conversation as a chat, and anything else as it is."""
     if isinstance(body.get("tools"), str):
         body = body | {"tools": _tools_in(body["tools"])}
     if "messages" in body:
         return body
     if is_alpaca(body) and body.keys() & {"system", "history"}:
-        rest = dict(body)
         with in_the_form_of("Alpaca", "history"):
-            asked = "\n\n".join(filter(None, (rest.pop("instruction"), rest.pop("input", None))))
-            said = [*(text for pair in rest.pop("history", None) or () for text in pair), asked]
-        turns = [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(said)]
-        body = rest | {"conversations": turns}
-    if field := next(
-        (name for name in ("conversations", "conversation") if _objects(body.get(name))), ""
-    ):
-        rest = dict(body)
-        with in_the_form_of("ShareGPT", field):
-            system = [{"from": "system", "value": rest.pop("system")}] if rest.get("system") else []
-            turns = [*system, *rest.pop(field)]
-            return rest | {"messages": [_turn(turn) for turn in turns]}
+            body = _alpaca_as_sharegpt(dict(body))
+    for field in "conversations", "conversation":
+        if _objects(body.get(field)):
+            with in_the_form_of("ShareGPT", field):
+                return _sharegpt_as_chat(dict(body), field)
     if _objects(body.get("contents")):
-        rest = dict(body)
         with in_the_form_of("Gemini", "contents"):
-            told = rest.pop("systemInstruction", None) or rest.pop("system_instruction", None)
-            turns = [*([{**told, "role": "system"}] if told else ()), *rest.pop("contents")]
-            return rest | {"messages": [_gemini_turn(turn) for turn in turns]}
+            return _gemini_as_chat(dict(body))
     return body
 
 
+def _alpaca_as_sharegpt(row: JsonObject) -> JsonObject:
+    texts = [text for pair in row.pop("history", None) or () for text in pair]
+    last_parts = row.pop("instruction"), row.pop("input", None)
+    texts.append("\n\n".join(part for part in last_parts if part))
+    speakers = itertools.cycle(("human", "gpt"))
+    row["conversations"] = [{"from": next(speakers), "value": text} for text in texts]
+    return row
+
+
+def _sharegpt_as_chat(row: JsonObject, field: str) -> JsonObject:
+    turns = row.pop(field)
+    if row.get("system"):
+        turns = [{"from": "system", "value": row.pop("system")}, *turns]
+    row["messages"] = [_turn(turn) for turn in turns]
+    return row
+
+
+def _gemini_as_chat(row: JsonObject) -> JsonObject:
+    turns = row.pop("contents")
+    system = row.pop("systemInstruction", None) or row.pop("system_instruction", None)
+    if system:
+        turns = [{**system, "role": "system"}, *turns]
+    row["messages"] = [_gemini_turn(turn) for turn in turns]
+    return row
+
+
 def _tools_in(text: str) -> list[Any]:
-    """Data sets keep them as JSON in a string, and often as bare functions."""
+    """Parse tools. Data sets keep them as JSON in a string, and often as bare functions."""
     try:
         tools = json.loads(text or "[]")
     except (ValueError, RecursionError):
         raise invalid("`tools` is a string that is not JSON.", "tools") from None
-    return [
-        {"type": "function", "function": one}
-        if isinstance(one, dict) and not one.keys() & {"type", "input_schema"}
-        else one
-        for one in (tools if isinstance(tools, list) else [tools])
-    ]
+    if not isinstance(tools, list):
+        tools = [tools]
+    return [_as_tool(tool) for tool in tools]
+
+
+def _as_tool(tool: Any) -> Any:
+    is_bare_function = isinstance(tool, dict) and not tool.keys() & {"type", "input_schema"}
+    if is_bare_function:
+        return {"type": "function", "function": tool}
+    return tool
 
 
 def _turn(turn: JsonObject) -> JsonObject:
@@ -132,8 +174,8 @@ def _gemini_turn(turn: JsonObject) -> JsonObject:
     parts = turn["parts"] if isinstance(turn["parts"], list) else [turn["parts"]]
     if any("text" not in part for part in parts):
         raise invalid("Only the text parts of a Gemini request can be counted.", "contents")
-    said = [{"type": "text", "text": part["text"]} for part in parts]
-    return _turn({"role": turn.get("role", "user"), "content": said})
+    content = [{"type": "text", "text": part["text"]} for part in parts]
+    return _turn({"role": turn.get("role", "user"), "content": content})
 
 
 def _messages_path(body: JsonObject) -> str:

@@ -23,6 +23,8 @@ _RIVALS: dict[Quotes, str] = {
 
 
 class Table:
+    """A file of CSV or TSV."""
+
     def __init__(self, name: str, data: IO[bytes], *, is_csv: bool) -> None:
         self._name = name
         self._data = data
@@ -31,34 +33,47 @@ class Table:
     def rows(
         self, quotes: Quotes | None, *, has_header: bool
     ) -> Iterator[tuple[int, JsonObject | Refusal]]:
+        """Give each row, with the number of the line on which it starts."""
         names: list[str] = []
         for number, cells in self._cells(quotes or self._only_reading()):
             if not has_header:
-                yield number, {str(at): cell for at, cell in enumerate(cells)}
+                yield number, {str(index): cell for index, cell in enumerate(cells)}
             elif names:
                 yield number, _named(names, cells)
             else:
-                names = [name.strip() for name in cells]
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise BadSetting(f"{self._name} has two columns named {twice[0]!r}")
+                names = self._column_names(cells)
+
+    def _column_names(self, cells: list[str]) -> list[str]:
+        names = [cell.strip() for cell in cells]
+        for name in names:
+            if name and names.count(name) > 1:
+                raise BadSetting(f"{self._name} has two columns named {name!r}")
+        return names
 
     def _only_reading(self) -> Quotes:
-        rival: Quotes = "spaced" if self._is_csv else "none"
+        """Find how the quotes must be read, or raise if two ways give different rows."""
         if not self._data.seekable():
             return "standard"
-        ours, theirs = self._shape("standard"), self._shape(rival)
-        if theirs is None or ours == theirs or (rival == "none" and len(set(theirs.values())) > 1):
+        rival: Quotes = "spaced" if self._is_csv else "none"
+        by_standard = self._shape("standard")
+        by_rival = self._shape(rival)
+        if by_rival is None or by_rival == by_standard:
             return "standard"
-        if rival == "none" and ours is None:
-            return rival
-        line = min((set(ours.items()) ^ set(theirs.items())) if ours else theirs.items())[0]
+        if rival == "none":
+            is_ragged = len(set(by_rival.values())) > 1
+            if is_ragged:
+                return "standard"
+            if by_standard is None:
+                return rival
+        differences = set(by_rival.items()) ^ set((by_standard or {}).items())
+        line, _ = min(differences)
         raise BadSetting(
             f"{self._name} can be read in two ways from line {line}, since {_RIVALS[rival]}; "
             f"choose with --quotes standard or --quotes {rival}"
         )
 
     def _shape(self, quotes: Quotes) -> dict[int, int] | None:
-        """The number of cells in the row that starts at each line, if it can be read so."""
+        """Give the number of cells in the row that starts at each line, if it can be read so."""
         try:
             return {number: len(cells) for number, cells in self._cells(quotes)}
         except BadSetting:
@@ -68,22 +83,23 @@ class Table:
 
     def _cells(self, quotes: Quotes) -> Iterator[tuple[int, list[str]]]:
         with closing(self._lines()) as lines:
-            opening = []
-            for line in lines:
-                opening.append("\n" if line.startswith("sep=") else line)
-                if opening[-1].strip(" \t\r\n,;"):
-                    break
-            text, ended = itertools.chain(opening, lines), 0
-            delimiter = _delimiter("".join(opening[-1:])) if self._is_csv else "\t"
-            reader = csv.reader(text, delimiter=delimiter, strict=True, **_DIALECTS[quotes])
+            opening = _up_to_the_first_row(lines)
+            delimiter = "\t"
+            if self._is_csv:
+                delimiter = _delimiter_in(opening[-1] if opening else "")
+            all_lines = itertools.chain(opening, lines)
+            reader = csv.reader(all_lines, delimiter=delimiter, strict=True, **_DIALECTS[quotes])
+            first_line = 1
             try:
                 for cells in reader:
-                    number, ended = ended + 1, reader.line_num
                     if "".join(cells).strip():
-                        yield number, cells
+                        yield first_line, cells
+                    first_line = reader.line_num + 1
             except csv.Error as error:
                 why = f"{error}; a cell that opens with a quote must close with one"
-                raise BadSetting(f"cannot read {self._name} from line {ended + 1}: {why}") from None
+                raise BadSetting(
+                    f"cannot read {self._name} from line {first_line}: {why}"
+                ) from None
 
     def _lines(self) -> Generator[str, None, None]:
         text = io.TextIOWrapper(self._data, encoding="utf-8-sig", newline="")
@@ -94,9 +110,22 @@ class Table:
                 text.detach()  # or it would close the file
 
 
-def _delimiter(first_line: str) -> str:
-    """Spreadsheets write semicolons wherever the comma is the decimal mark."""
-    return max(",;\t", key="".join(first_line.split('"')[::2]).count)
+def _up_to_the_first_row(lines: Iterator[str]) -> list[str]:
+    """Take lines until one has a value. Excel's "sep=" line is taken for a blank one."""
+    opening = []
+    for line in lines:
+        if line.startswith("sep="):
+            line = "\n"
+        opening.append(line)
+        if line.strip(" \t\r\n,;"):
+            break
+    return opening
+
+
+def _delimiter_in(first_row: str) -> str:
+    """Pick the commonest. Spreadsheets write semicolons wherever the comma is the decimal mark."""
+    outside_quotes = "".join(first_row.split('"')[::2])
+    return max(",;\t", key=outside_quotes.count)
 
 
 def _named(names: list[str], cells: list[str]) -> JsonObject | Refusal:
@@ -106,5 +135,5 @@ def _named(names: list[str], cells: list[str]) -> JsonObject | Refusal:
             "The names must be in the first row, and a cell that holds the separator needs quotes."
         )
     # A spreadsheet may leave out a row's last cells if they are empty.
-    named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
-    return {name or f"column {at}": cell for at, (name, cell) in enumerate(named, 1)}
+    pairs = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+    return {name or f"column {number}": cell for number, (name, cell) in enumerate(pairs, 1)}

@@ -17,13 +17,16 @@ _STEP = re.compile(r"[^.\[\]'\"]+")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
-class Made(NamedTuple):
+class Filled(NamedTuple):
+    """A template that has been filled in from a row."""
+
     text: str
-    # The fields of the row that it was made from.
-    used: set[str]
+    fields_used: set[str]
 
 
 class Braces:
+    """The template of --template, such as "Read: {text}"."""
+
     def __init__(self, template: str) -> None:
         try:
             parsed = list(string.Formatter().parse(template))
@@ -41,22 +44,26 @@ class Braces:
                 '--template: it names no field; write one in braces, as in "{context}"'
             )
 
-    def make(self, row: JsonObject) -> Made:
+    def fill(self, row: JsonObject) -> Filled:
         values = {name: value_at(row, name, "--template") for _, name in self._pieces if name}
         _check_not_empty(list(values.values()))
-        text = "".join(said + (_text(values[name]) if name else "") for said, name in self._pieces)
-        return Made(text, {name if name in row else _STEP.findall(name)[0] for name in values})
+        text = ""
+        for literal, name in self._pieces:
+            text += literal
+            if name:
+                text += _text(values[name])
+        return Filled(text, {_steps(name, row)[0] for name in values})
 
 
 class Jinja:
+    """The template of --jinja, such as "Read: {{ text }}"."""
+
     def __init__(self, source: str) -> None:
         jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
-        jinja.filters["regex_replace"] = lambda text, old, new, count=0: re.sub(
-            old, new, text, count=count
-        )
-        source = re.sub(r"\\([nt\\])", lambda found: _ESCAPES[found[1]], source)
-        # A task may give only the name of a field.
-        source = f"{{{{ {source} }}}}" if source.isidentifier() else source
+        jinja.filters["regex_replace"] = _regex_replace
+        source = re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], source)
+        if source.isidentifier():  # a task may give only the name of a field
+            source = "{{ " + source + " }}"
         try:
             self._template = jinja.from_string(source)
         except TemplateError as error:
@@ -65,33 +72,52 @@ class Jinja:
         if not self._names:
             raise BadSetting('--jinja: it names no field; write one as in "{{ context }}"')
 
-    def make(self, row: JsonObject) -> Made:
+    def fill(self, row: JsonObject) -> Filled:
         try:
             text = self._template.render(row)
         except Exception as error:
             raise invalid(f"--jinja fails on the row: {error}. {_what_it_has(row)}") from None
         _check_not_empty([row.get(name) for name in self._names])
-        return Made(text, self._names)
+        return Filled(text, self._names)
 
 
 def value_at(row: JsonObject, name: str, flag: str) -> Any:
-    """`name` may lead into a field, as `turns[0]` and `answers.text` do."""
+    """Give the value that a flag names, or raise. `turns[0]` and `answers.text` lead inside."""
     value: Any = row
-    for step in [name] if name in row else _STEP.findall(name) or [name]:
-        if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step):
-            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
-        else:
-            value = value.get(step) if isinstance(value, dict) else None
+    for step in _steps(name, row):
+        value = _inside(value, step)
     if value is None:
         raise lacks(row, name, flag)
     return value
 
 
 def lacks(row: JsonObject, name: str, flag: str) -> Refusal:
-    numbered = " If the file has no header, give --no-header." * (name.isdigit() and "0" not in row)
-    return invalid(
-        f"The row has no value for `{name}`, which {flag} names. {_what_it_has(row)}{numbered}"
-    )
+    """Make the error for a row that has no value for a name."""
+    message = f"The row has no value for `{name}`, which {flag} names. {_what_it_has(row)}"
+    if name.isdigit() and "0" not in row:
+        message += " If the file has no header, give --no-header."
+    return invalid(message)
+
+
+def _steps(name: str, row: JsonObject) -> list[str]:
+    if name in row:
+        return [name]  # a column's own name may have a dot in it
+    return _STEP.findall(name) or [name]
+
+
+def _inside(value: Any, step: str) -> Any:
+    if isinstance(value, dict):
+        return value.get(step)
+    if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step):
+        index = int(step)
+        if -len(value) <= index < len(value):
+            return value[index]
+    return None
+
+
+def _regex_replace(text: str, pattern: str, replacement: str, count: int = 0) -> str:
+    """lm-eval adds this filter to Jinja."""
+    return re.sub(pattern, replacement, text, count=count)
 
 
 def _what_it_has(row: JsonObject) -> str:
