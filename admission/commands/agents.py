@@ -36,6 +36,8 @@ SetUp = tuple[list[str], dict[str, str]]
 
 @dataclass(frozen=True)
 class Agent:
+    """What one coding agent needs, and how it is set up."""
+
     # Its own instructions and tools, with room for a turn and an answer.
     least_window: int
     set_up: Callable[[Seat], SetUp]
@@ -83,10 +85,10 @@ def _claude(seat: Seat) -> SetUp:
     if Extra.IMAGES in seat.unseen:
         # This flag takes every word up to the next flag, so it must come before --model.
         arguments = ["--disallowedTools", *(f"Read(//**/*.{end})" for end in _VIEWED_SUFFIXES)]
-    return [*arguments, "--model", seat.model], dict.fromkeys(tiers, seat.model) | {
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(seat.window),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(seat.output),
-    }
+    variables = dict.fromkeys(tiers, seat.model)
+    variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(seat.window)
+    variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(seat.output)
+    return [*arguments, "--model", seat.model], variables
 
 
 def _opencode(seat: Seat) -> SetUp:
@@ -117,9 +119,11 @@ AGENTS = {
 
 
 async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> Child:
-    """A command that is not in the table gets only the proxy's address."""
-    program, *own = child.command
-    if not (agent := AGENTS.get(name := Path(program).stem.lower())):
+    """Set a coding agent up for the model. Any other command gets only the proxy's address."""
+    program, *own_arguments = child.command
+    name = Path(program).stem.lower()
+    agent = AGENTS.get(name)
+    if agent is None:
         return child
     model = model or _only_model(gate.watch.state.server)
     scope = await scope_of(gate, model)
@@ -138,7 +142,7 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
         )
     unseen = await _unseen_extras(gate, agent.rehearsal, model)
     arguments, variables = agent.set_up(Seat(url, model, scope.limit, unseen))
-    return Child([program, *arguments, *own], child.env | variables)
+    return Child([program, *arguments, *own_arguments], child.env | variables)
 
 
 async def _lost_places(gate: Gate, rehearsed: Rehearsal, model: str) -> list[Place]:

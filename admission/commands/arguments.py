@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,6 +39,9 @@ _COMMANDS = {
     "doctor": "Test the server, the tokenizer and the limits, with a few tiny real requests.\n"
     "It exits 0 if all is well, and 1 if not.",
 }
+_USAGES = {"check": "FILE [flags]", "report": "LEDGER... [flags]", "run": "[flags] -- COMMAND..."}
+_DATA_FILE = "JSON Lines, JSON, CSV, TSV, Parquet, a folder, or - for stdin"
+_VERDICTS_AS_JSON = "One verdict on each line, as JSON"
 _SOURCES = """\
 Any setting can be given in three ways. The flag --total-cap overrides the variable
 ADMIT_TOTAL_CAP, which overrides the key total-cap in the --config file."""
@@ -60,68 +63,77 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the options given to it."""
+    """Give the command, and the options that were given to it. The default command is `serve`."""
+    words = list(argv)
+    if not words or words[0] not in _COMMANDS:
+        words.insert(0, "serve")
+    child: list[str] = []
+    if words[0] == "run" and "--" in words:
+        separator = words.index("--")
+        words, child = words[:separator], words[separator + 1 :]
 
-    def command(name: str, usage: str = "[flags]", **how: Any) -> argparse.ArgumentParser:
-        made = commands.add_parser(
-            name,
-            usage=f"%(prog)s {usage}",
-            description=_COMMANDS[name],
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-            **how,
-        )
-        made.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-        return made
-
-    parser = _Parser(prog=PROGRAM)
-    commands = parser.add_subparsers(dest="command")
-    _add_settings(command("serve", prog=PROGRAM))
-    (doctor := command("doctor")).add_argument("--model", metavar="NAME", help="Model to test")
-    _add_settings(doctor)
-    command("demo").add_argument("--keep", action="store_true", help="Go on serving afterwards")
-    add = (check := command("check", "FILE [flags]")).add_argument
-    add(
-        "file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, a folder, or - for stdin"
-    )
-    add("--json", action="store_true", dest="as_json", help="One verdict on each line, as JSON")
-    add = (report := command("report", "LEDGER... [flags]")).add_argument
-    add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order")
-    add("--json", action="store_true", dest="as_json", help="The report as JSON")
-    (run := command("run", "[flags] -- COMMAND...")).add_argument(
-        "--json", metavar="FILE", help="File for the report as JSON"
-    )
-    for reports in report, run:
-        # In `report`, a further word is a ledger.
-        several: dict[str, Any] = {"action": "extend", "nargs": "+" if reports is run else 1}
-        add = reports.add_argument
-        add("--html", metavar="FILE", help="File for the report as one page of HTML")
-        add(
-            "--against",
-            metavar="FILE",
-            help="Data set, or lm-eval's samples; repeatable",
-            **several,
-        )
-        add(
-            "--field", metavar="NAME", action="append", help="Field to find in a prompt; repeatable"
-        )
-    for reads_data in check, report, run:
-        _add_reading(reads_data)
-        _add_settings(reads_data)
-    words = [*argv] if argv and argv[0] in _COMMANDS else ["serve", *argv]
-    end = words.index("--") if words[0] == "run" and "--" in words else len(words)
-    options, unknown = parser.parse_known_args(words[:end])
+    command = words[0]
+    parser = _parser_for(command)
+    options, unknown = parser.parse_known_args(words[1:])
     if unknown:
-        # Only the first word: what follows a mistyped --api-key is a key.
-        commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]}")
-    return options.command, vars(options) | {"child": words[end + 1 :]}
+        # Only the first word is named: what follows a mistyped --api-key is a key.
+        parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
+    return command, vars(options) | {"child": child}
 
 
 def settings_from(options: dict[str, Any]) -> Settings:
+    """Load the settings, from a command's options and from the other sources."""
     config = options.get("config") or os.environ.get("ADMIT_CONFIG")
     flags = {name: value for name, value in options.items() if name in Settings.model_fields}
     return load_settings(flags, Path(config) if config else None)
+
+
+def _parser_for(command: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=PROGRAM if command == "serve" else f"{PROGRAM} {command}",
+        usage=f"%(prog)s {_USAGES.get(command, '[flags]')}",
+        description=_COMMANDS[command],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=f"{PROGRAM} {__version__}")
+    match command:
+        case "demo":
+            add("--keep", action="store_true", help="Go on serving afterwards")
+            return parser  # it takes no settings
+        case "doctor":
+            add("--model", metavar="NAME", help="Model to test")
+        case "check":
+            add("file", metavar="FILE", help=_DATA_FILE)
+            add("--json", action="store_true", dest="as_json", help=_VERDICTS_AS_JSON)
+            _add_reading(parser)
+        case "report":
+            add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order")
+            add("--json", action="store_true", dest="as_json", help="The report as JSON")
+            # A further word after --against is a ledger.
+            _add_reporting(parser, files_after_against=1)
+            _add_reading(parser)
+        case "run":
+            add("--json", metavar="FILE", help="File for the report as JSON")
+            _add_reporting(parser, files_after_against="+")
+            _add_reading(parser)
+    _add_settings(parser)
+    return parser
+
+
+def _add_reporting(parser: argparse.ArgumentParser, files_after_against: int | str) -> None:
+    add = parser.add_argument
+    add("--html", metavar="FILE", help="File for the report as one page of HTML")
+    add(
+        "--against",
+        metavar="FILE",
+        action="extend",
+        nargs=files_after_against,
+        help="Data set, or lm-eval's samples; repeatable",
+    )
+    add("--field", metavar="NAME", action="append", help="Field to find in a prompt; repeatable")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -139,19 +151,28 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _SOURCES
-    add = parser.add_argument_group("common settings").add_argument
-    for name in dict.fromkeys((*_COMMON, *Settings.model_fields)):
-        if name == "vllm":
-            add("--config", metavar="FILE", help="TOML file of settings")
+    common = parser.add_argument_group("common settings")
+    for name in _COMMON:
+        _add_setting(common.add_argument, name)
+    common.add_argument("--config", metavar="FILE", help="TOML file of settings")
+    group = common
+    for name in Settings.model_fields:
         if name in _HEADINGS:
-            add = parser.add_argument_group(_HEADINGS[name]).add_argument
-        field = Settings.model_fields[name]
-        if not (text := field.description):
-            continue
-        if field.annotation is bool:
-            add(flag_of(name), dest=name, action="store_true", help=text)
-            continue
-        if field.default not in (None, ()):
-            text += f" (default: {field.default})"
-        action = "append" if field.default == () else "store"
-        add(flag_of(name), dest=name, action=action, metavar=field.title, help=text)
+            group = parser.add_argument_group(_HEADINGS[name])
+        if name not in _COMMON:
+            _add_setting(group.add_argument, name)
+
+
+def _add_setting(add: Callable[..., object], name: str) -> None:
+    field = Settings.model_fields[name]
+    text = field.description
+    if text is None:
+        return  # it has no flag
+    if field.annotation is bool:
+        add(flag_of(name), dest=name, action="store_true", help=text)
+        return
+    is_repeatable = field.default == ()
+    if field.default is not None and not is_repeatable:
+        text += f" (default: {field.default})"
+    action = "append" if is_repeatable else "store"
+    add(flag_of(name), dest=name, action=action, metavar=field.title, help=text)

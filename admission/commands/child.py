@@ -28,24 +28,30 @@ _PROXYS_KEYS = ("ADMIT_UPSTREAM_API_KEY", "ADMIT_API_KEY", "ADMIT_CLIENTS")
 
 @dataclass
 class Child:
+    """A command, and its environment."""
+
     command: list[str]
     env: dict[str, str]
 
     @classmethod
     def through(cls, url: str, command: Sequence[str], settings: Settings) -> Self:
-        own = settings.api_key[0].get_secret_value() if settings.api_key else None
-        inherited = {name: value for name, value in os.environ.items() if name not in _PROXYS_KEYS}
-        env = dict.fromkeys(_KEYS, "unused") | inherited
-        if own:
-            env |= dict.fromkeys(_KEYS, own)
-        env |= dict.fromkeys(_WITH_V1, f"{url}/v1") | dict.fromkeys(_BARE, url)
+        """Point a command at the proxy, which listens at `url`."""
+        env = {name: value for name, value in os.environ.items() if name not in _PROXYS_KEYS}
+        for name in _KEYS:
+            if settings.api_key:
+                env[name] = settings.api_key[0].get_secret_value()
+            else:
+                env.setdefault(name, "unused")
+        env |= dict.fromkeys(_WITH_V1, f"{url}/v1")
+        env |= dict.fromkeys(_BARE, url)
         # A web proxy could not reach this machine's loopback.
-        direct = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))
-        env |= dict.fromkeys(("NO_PROXY", "no_proxy"), direct)
+        exempt = env.get("no_proxy") or env.get("NO_PROXY")
+        exempt = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
+        env |= dict.fromkeys(("NO_PROXY", "no_proxy"), exempt)
         return cls([word.replace("{url}", url) for word in command], env)
 
     async def run(self) -> int:
-        """Its exit status, which is 128 plus the signal's number if one ended it."""
+        """Run it, and give its exit status, or 128 plus the number of a signal that ended it."""
         program, *arguments = self.command
         try:
             with system.child([shutil.which(program) or program, *arguments], self.env) as process:

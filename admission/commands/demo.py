@@ -28,6 +28,7 @@ _CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
 
 
 async def demo(*, keep: bool) -> int:
+    """Start the three servers, and show four requests. With `keep`, go on serving."""
     console = Console(highlight=False, soft_wrap=True, markup=False)
     console.print(
         f"vLLM is simulated: it counts with {MODEL}'s tokenizer, and its answers are canned."
@@ -123,12 +124,12 @@ async def _python(*arguments: str) -> AsyncIterator[str]:
 
 
 async def _wait_until_ready(session: aiohttp.ClientSession, proxy: str) -> None:
-    said = "no answer"
+    last_reply = "no answer"
     for _ in range(_START_SECONDS * 10):
         with contextlib.suppress(aiohttp.ClientError):
             async with session.get(f"{proxy}/readyz") as reply:
                 if reply.ok:
                     return
-                said = await reply.text()
+                last_reply = await reply.text()
         await asyncio.sleep(0.1)
-    raise BadSetting(f"the demo's proxy did not become ready: {said}")
+    raise BadSetting(f"the demo's proxy did not become ready: {last_reply}")

@@ -21,6 +21,7 @@ _CLOSED_PIPE = 141
 
 
 def dispatch(argv: Sequence[str]) -> int:
+    """Run a command line, and give its exit status."""
     try:
         status = _run(*parse_arguments(argv))
         sys.stdout.flush()
@@ -68,25 +69,36 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
     from admission.proof.datasets.datafile import Layout
     from admission.proof.datasets.records import Reading
 
-    given, as_json = options.get, options.get("as_json", False)
-    layout = Layout(not given("no_header"), given("quotes"), given("rows"))
-    texts = given("template"), given("jinja"), given("field", ())
-    reading, against = (
-        Reading(given("route"), *texts, given("id_field"), layout),
-        given("against", ()),
+    layout = Layout(
+        has_header=not options.get("no_header"),
+        quotes=options.get("quotes"),
+        rows=options.get("rows"),
     )
+    reading = Reading(
+        route=options.get("route"),
+        template=options.get("template"),
+        jinja=options.get("jinja"),
+        fields=options.get("field", ()),
+        id_field=options.get("id_field"),
+        layout=layout,
+    )
+    model = options.get("model")
+    against = options.get("against", ())
+    html = options.get("html")
+    as_json = options.get("as_json", False)
     if command == "check":
-        how = {"model": given("model"), "offline": given("offline", False), "as_json": as_json}
-        work = check(settings, options["file"], reading, **how)
-    elif command == "run":
-        plan = Plan(
-            options["child"], against, reading, given("html"), given("json"), given("model")
+        offline = options.get("offline", False)
+        work = check(
+            settings, options["file"], reading, model=model, offline=offline, as_json=as_json
         )
-        # The usual port may be a running proxy's.
-        work = run(settings.model_copy(update={} if "port" in options else {"port": 0}), plan)
+    elif command == "run":
+        if "port" not in options:  # the usual port may be a running proxy's
+            settings = settings.model_copy(update={"port": 0})
+        plan = Plan(options["child"], against, reading, html, options.get("json"), model)
+        work = run(settings, plan)
     else:
-        ledgers = options["ledgers"]
-        work = report(settings, ledgers, against, reading, html=given("html"), as_json=as_json)
+        work = report(settings, options["ledgers"], against, reading, html=html, as_json=as_json)
+
     # asyncio's own handler would wait for the next await, and reading a file has none.
     before = signal.signal(signal.SIGINT, _leave_at_once)
     try:
@@ -96,7 +108,7 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
 
 
 def _leave_at_once(number: int, frame: object) -> None:
-    """Unwinding tasks in mid-step would print tracebacks. Nothing here needs to be put away."""
+    """Exit on Ctrl-C. Unwinding the tasks would print tracebacks, and there is nothing to save."""
     if sys.stderr.isatty():
         os.write(sys.stderr.fileno(), _SHOW_CURSOR)
     with contextlib.suppress(OSError, RuntimeError):

@@ -14,10 +14,12 @@ from admission.commands.blindspots import blind_spots, scope_of, why_no_tools
 from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
+from admission.core.count import Count
 from admission.core.errors import BadSetting, Refusal
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import Window
 from admission.core.server import Diagnosis, Server
+from admission.core.verdict import Scope
 from admission.gate.gate import Gate, open_gate
 from admission.gate.request import Request
 from admission.runtime.logs import printable
@@ -27,65 +29,86 @@ _REQUEST_SECONDS = 60
 
 
 async def doctor(settings: Settings, model: str | None) -> int:
+    """Print a line for each link of the chain, and give the exit status."""
     async with open_gate(settings) as gate:
-        findings = [*await _examine(gate, model), *_certificate(settings)]
+        diagnoses = await _examine(gate, model)
+    diagnoses += _certificate(settings)
     console = Console(soft_wrap=True)
-    for level, subject, text in findings:
-        console.print(
-            Text.assemble((f"{level:5}", _STYLES[level]), f"{subject:10} {printable(text)}")
-        )
-    return 1 if any(finding.level == "FAIL" for finding in findings) else 0
+    for level, subject, text in diagnoses:
+        label = f"{level:5}", _STYLES[level]
+        console.print(Text.assemble(label, f"{subject:10} {printable(text)}"))
+    return 1 if any(diagnosis.level == "FAIL" for diagnosis in diagnoses) else 0
 
 
 async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     await gate.watch.look()
-    settings, state = gate.rules.settings, gate.watch.state
+    settings = gate.rules.settings
+    state = gate.watch.state
     server = state.server
-    named = {"model": model} if model else server.first_model
-    # Its sample chats are also the local tokenizer's trials, so they are judged first.
-    unread = [] if state.reason else await blind_spots(gate, server, named)
-    findings = []
-    if server.kind:
-        names = ", ".join(server.models) or "no model that it lists"
-        text = f"{server.title} at {server.origin} serves {names}"
-        counting = [server.counter.diagnosis()] if server.counter else []
-        findings = [Diagnosis("ok", "server", text), *counting, *server.diagnoses]
-        findings += _hardware(gate, server)
     if state.reason:
-        return [*findings, Diagnosis("FAIL", "chain", state.reason)]
-    findings += await _lengths(gate, server, named.get("model"))
-    findings += unread
-    findings += _cap(gate, server)
+        return [*_identity(gate, server), Diagnosis("FAIL", "chain", state.reason)]
+
+    model_field = {"model": model} if model else server.first_model
+    # Its sample chats are also the local tokenizer's trials, so they are judged first.
+    template = await blind_spots(gate, server, model_field)
+    diagnoses = _identity(gate, server)
+    diagnoses += await _context_lengths(gate, server, model_field.get("model"))
+    diagnoses += template
+    diagnoses += _cap(gate, server)
     if settings.shadow:
-        findings.append(Diagnosis("note", "shadow", "--shadow is on, so nothing will be refused"))
+        diagnoses.append(Diagnosis("note", "shadow", "--shadow is on, so nothing will be refused"))
     for path in filter(known_api, settings.pass_):
-        findings.append(Diagnosis("note", "pass", f"{path} can be counted, but --pass opens it"))
-    return [*findings, await _tiny_request(gate, server, named)]
+        diagnoses.append(Diagnosis("note", "pass", f"{path} can be counted, but --pass opens it"))
+    diagnoses.append(await _tiny_request(gate, server, model_field))
+    return diagnoses
 
 
-async def _lengths(gate: Gate, server: Server, tested: str | None) -> list[Diagnosis]:
-    """Only the model that is tested is loaded."""
-    lengths, scope = dict(server.models), None
+def _identity(gate: Gate, server: Server) -> list[Diagnosis]:
+    """Say what the server is, and how its prompts are counted."""
+    if server.kind is None:
+        return []
+    names = ", ".join(server.models) or "no model that it lists"
+    diagnoses = [Diagnosis("ok", "server", f"{server.title} at {server.origin} serves {names}")]
+    if server.counter:
+        diagnoses.append(server.counter.diagnosis())
+    return [*diagnoses, *server.diagnoses, *_hardware(gate, server)]
+
+
+async def _context_lengths(gate: Gate, server: Server, tested: str | None) -> list[Diagnosis]:
+    """Give each model's context length. Only the one that is tested is loaded."""
+    lengths = dict(server.models)
+    scope = None
     with suppress(BadSetting):  # it may only embed
         scope = await scope_of(gate, tested or "")
         lengths.pop(f"{tested}:latest", None)  # Ollama's full name for it
         lengths[tested or "the model"] = scope.limit
-    findings = []
+    diagnoses = []
     for model, length in lengths.items():
-        with suppress(Refusal):
-            length = length or (await server.length_of(model) if server.length_of else None)
-        if length := length or server.model_len:
-            needs = {name: a.least_window for name, a in AGENTS.items() if length < a.least_window}
-            text = f"{model} takes {length} tokens"
-            if needs:
-                text += f", too few for {', '.join(f'{k} ({n})' for k, n in needs.items())}."
-                text += " That matters only to those coding agents."
-            if needs and scope and model == tested:
-                text += f" {scope.advice(min(needs.values()))}"
-            findings.append(Diagnosis("note" if needs else "ok", "context", text.rstrip()))
-    if scope and (why := await why_no_tools(gate, {"model": tested} if tested else {})):
-        findings.append(Diagnosis("note", "tools", why))
-    return findings
+        if not length and server.length_of:
+            with suppress(Refusal):
+                length = await server.length_of(model)
+        length = length or server.model_len
+        if length:
+            diagnoses.append(_context_length(model, length, scope if model == tested else None))
+    if scope:
+        why = await why_no_tools(gate, {"model": tested} if tested else {})
+        if why:
+            diagnoses.append(Diagnosis("note", "tools", why))
+    return diagnoses
+
+
+def _context_length(model: str, length: int, scope: Scope | None) -> Diagnosis:
+    text = f"{model} takes {length} tokens"
+    unmet = {
+        name: agent.least_window for name, agent in AGENTS.items() if length < agent.least_window
+    }
+    if not unmet:
+        return Diagnosis("ok", "context", text)
+    agents = ", ".join(f"{name} ({needed})" for name, needed in unmet.items())
+    text += f", too few for {agents}. That matters only to those coding agents."
+    if scope:
+        text += f" {scope.advice(min(unmet.values()))}"
+    return Diagnosis("note", "context", text.rstrip())
 
 
 def _certificate(settings: Settings) -> Iterator[Diagnosis]:
@@ -115,11 +138,13 @@ def _cap(gate: Gate, server: Server) -> Iterator[Diagnosis]:
 
 
 def _hardware(gate: Gate, server: Server) -> Iterator[Diagnosis]:
-    if not (reported := server.model_len):
+    reported = server.model_len
+    if not reported:
         return
     limits = gate.rules.limits(Window(reported))
-    if (given := gate.rules.settings.max_model_len) and given > server.longest_model_len:
-        text = f"--max-model-len {given} is above the server's {reported}; leave it out"
+    max_model_len = gate.rules.settings.max_model_len
+    if max_model_len and max_model_len > server.longest_model_len:
+        text = f"--max-model-len {max_model_len} is above the server's {reported}; leave it out"
         yield Diagnosis("FAIL", "length", text)
     if limits.block_size and limits.block_size >= limits.model_len:
         text = f"no block leaves any output in {limits.model_len} tokens; check --block-size"
@@ -142,12 +167,13 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Diagno
     """Try the routes in turn, since a model may have no chat template, or may only embed."""
     failures = defaultdict[str, list[str]](list)
     for pattern, endpoint in server.endpoints.items():
-        api, path = endpoint.api, pattern.rstrip("*")
+        api = endpoint.api
+        path = pattern.rstrip("*")
         if not (api.sample and path.endswith(api.name)):
             continue
         payload = encode(model | api.sample)
         verdict = await gate.verdict_on(gate.route("POST", path), Request(payload))
-        if not (count := verdict.count):
+        if not verdict.count:
             failures[verdict.summary()["message"]].append(path)
             continue
         try:
@@ -156,20 +182,22 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Diagno
             )
         except Refusal as refusal:
             return Diagnosis("FAIL", "request", refusal.message)
-        said = f"answered {answer.status}"
+        if answer.status == 200:
+            return _compare_usage(gate, path, verdict.count, usage_in(answer.body, api))
         if answer.status in (401, 403):
-            return Diagnosis("FAIL", "request", f"{path} {said}; check --upstream-api-key")
-        if answer.status != 200:
-            failures[said].append(path)
-            continue
-        billed = usage_in(answer.body, api)
-        text = f"{path} reported {billed} tokens for a request counted at {count.total}"
-        if not isinstance(audit(count, billed), Short | Over):
-            return Diagnosis("ok", "request", text)
-        # The operator may have said that this server bills in a way of its own.
-        strict = gate.rules.settings.on_count_mismatch == "withhold"
-        return Diagnosis(
-            "FAIL" if strict else "note", "request", f"{text}; check --tokenizer and --vllm"
-        )
+            text = f"{path} answered {answer.status}; check --upstream-api-key"
+            return Diagnosis("FAIL", "request", text)
+        failures[f"answered {answer.status}"].append(path)
     reasons = "; ".join(f"{', '.join(paths)}: {why}" for why, paths in failures.items())
     return Diagnosis("FAIL", "request", f"no tiny request ran: {reasons}")
+
+
+def _compare_usage(gate: Gate, path: str, count: Count, usage: int | None) -> Diagnosis:
+    text = f"{path} reported {usage} tokens for a request counted at {count.total}"
+    if not isinstance(audit(count, usage), Short | Over):
+        return Diagnosis("ok", "request", text)
+    text += "; check --tokenizer and --vllm"
+    # The operator may have said that this server reports its usage in a way of its own.
+    if gate.rules.settings.on_count_mismatch == "warn":
+        return Diagnosis("note", "request", text)
+    return Diagnosis("FAIL", "request", text)

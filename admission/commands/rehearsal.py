@@ -48,8 +48,8 @@ _TASK = {"role": "user", "content": "List the files."}
 
 
 def _codex() -> Rehearsal:
-    told = {"role": "developer", "content": "Be careful."}
-    said = {"role": "assistant", "content": "I will look."}
+    instruction = {"role": "developer", "content": "Be careful."}
+    remark = {"role": "assistant", "content": "I will look."}
     call = {"type": "function_call", "call_id": _CALL_ID, "name": "shell", "arguments": _ARGUMENTS}
     result = {"type": "function_call_output", "call_id": _CALL_ID, "output": "main.py"}
     image = {"type": "input_image", "detail": "auto", "image_url": f"data:image/png;base64,{_PNG}"}
@@ -61,7 +61,7 @@ def _codex() -> Rehearsal:
 
     return Rehearsal(
         RESPONSES,
-        essentials=[request(told, _TASK), request(_TASK, said, call, result)],
+        essentials=[request(instruction, _TASK), request(_TASK, remark, call, result)],
         extras={
             Extra.NAMESPACES: request(_TASK, tool=namespace),
             Extra.IMAGES: request(_TASK, call, result | {"output": [image]}),
@@ -71,7 +71,7 @@ def _codex() -> Rehearsal:
 
 def _claude_code() -> Rehearsal:
     reminder = {"role": "system", "content": "Mind the date."}
-    said = {"type": "text", "text": "I will look."}
+    remark = {"type": "text", "text": "I will look."}
     call = {"type": "tool_use", "id": _CALL_ID, "name": "shell", "input": {"command": "ls"}}
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": _PNG}}
 
@@ -81,7 +81,7 @@ def _claude_code() -> Rehearsal:
 
     def after_a_call(content: object) -> JsonObject:
         result = {"type": "tool_result", "tool_use_id": _CALL_ID, "content": content}
-        calling: JsonObject = {"role": "assistant", "content": [said, call]}
+        calling: JsonObject = {"role": "assistant", "content": [remark, call]}
         return request(_TASK, calling, {"role": "user", "content": [result]})
 
     return Rehearsal(
@@ -92,18 +92,18 @@ def _claude_code() -> Rehearsal:
 
 
 def _chatting(*, with_tools: bool) -> Rehearsal:
-    told = {"role": "system", "content": "Be careful."}
+    instruction = {"role": "system", "content": "Be careful."}
     if not with_tools:
-        return Rehearsal(CHAT, [{"messages": [told, _TASK], "max_tokens": 1}])
+        return Rehearsal(CHAT, [{"messages": [instruction, _TASK], "max_tokens": 1}])
     function = {"name": "shell", "arguments": _ARGUMENTS}
     call = {"id": _CALL_ID, "type": "function", "function": function}
     calling = {"role": "assistant", "content": "I will look.", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "main.py"}
     rest = {"tools": [{"type": "function", "function": _SHELL_FUNCTION}], "max_tokens": 1}
-    first_turn = {"messages": [told, _TASK], **rest}
-    later_turn = {"messages": [told, _TASK, calling, result], **rest}
+    first_turn = {"messages": [instruction, _TASK], **rest}
+    later_turn = {"messages": [instruction, _TASK, calling, result], **rest}
     summary = {"role": "assistant", "content": "So far, nothing."}
-    after_a_summary = {"messages": [told, _TASK, summary, calling, result], **rest}
+    after_a_summary = {"messages": [instruction, _TASK, summary, calling, result], **rest}
     return Rehearsal(CHAT, [first_turn, later_turn], {Extra.KEPT_TURNS: after_a_summary})
 
 
