@@ -133,12 +133,14 @@ async def test_the_longest_prompt_that_is_admitted_is_not_cut(chain):
 
 
 async def test_the_output_never_pushes_the_prompt_out(chain):
-    for path in filter(generates, chain.paths):
-        for limit in None, LENGTH:
-            if await chain.directly(path, limit=limit):
-                reply = await chain.post(path, limit=limit)
-                written = int(reply.headers["X-Admission-Max-Tokens"])
-                assert (reply.status, written) == (200, LENGTH - reply.longest), path
+    ways = product(filter(generates, chain.paths), (None, LENGTH))
+    sliding = [(path, limit) for path, limit in ways if await chain.directly(path, limit=limit)]
+    if not sliding:
+        pytest.skip("this server's window does not slide")
+    for path, limit in sliding:
+        reply = await chain.post(path, limit=limit)
+        written = int(reply.headers["X-Admission-Max-Tokens"])
+        assert (reply.status, written) == (200, LENGTH - reply.longest), path
     assert chain.server.cuts == 0
 
 
@@ -172,11 +174,11 @@ async def test_a_short_bill_is_withheld_even_in_a_reply_that_is_not_clean_json(c
         chain.server.answer(path, b'{"a":"\t","prompt_eval_count":1,"usage":{"input_tokens":1}}')
         return verdict
 
+    paths = await chain.paths_that_cut(lambda path: path in ("/api/chat", "/v1/completions"))
     judge = chain.proxy.gate.judge
     monkeypatch.setattr(chain.proxy.gate, "judge", judge_and_cut)
-    for path in set(chain.paths) & {"/api/chat", "/v1/completions"}:
-        if await chain.directly(path, size=2 * LENGTH):
-            assert (await chain.post(path)).outcome == (502, "count_mismatch"), path
+    for path in paths:
+        assert (await chain.post(path)).outcome == (502, "count_mismatch"), path
 
 
 @pytest.mark.parametrize("headers", [SHORT, SHORT | GZIP], ids=["plain", "compressed"])
@@ -238,11 +240,12 @@ async def test_a_restart_to_a_higher_limit_leaves_no_false_refusal(chain):
     async def fits():
         return (await chain.post(path, size=LENGTH + 50)).status == 200
 
+    if "--max-model-len" in chain.server.needs:
+        pytest.skip("this server reports no length, so the proxy goes by its flag")
     path = chain.paths[0]
     assert not await fits()
     chain.server.restart(2 * LENGTH)
-    if "--max-model-len" not in chain.server.needs:
-        await soon(fits, patience=10)
+    await soon(fits, patience=10)
 
 
 @pytest.mark.parametrize(("status", "times"), [(404, 1), (429, 1), (429, 2)])
