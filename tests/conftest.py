@@ -101,6 +101,17 @@ async def serve(aiohttp_raw_server, monkeypatch):
 
 
 @pytest.fixture
+async def gate_with():
+    """Opens a gate with some flags, which never looks for a server."""
+    async with AsyncExitStack() as exits:
+
+        async def gate_with(*flags):
+            return await exits.enter_async_context(gate.open_gate(inprocess.settings_of(flags)))
+
+        yield gate_with
+
+
+@pytest.fixture
 def start(tmp_path):
     with ExitStack() as exits:
         yield Stack(exits, tmp_path)

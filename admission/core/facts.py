@@ -32,7 +32,7 @@ class Facts:
         """All its facts expire every so many `seconds`, which is LIFETIME_SECONDS if not given."""
         self._seconds = seconds
         self._began = time.monotonic()
-        self._entries = TLRUCache[Hashable, Any](most, self._expiry)
+        self._entries = TLRUCache[Hashable, Any](most, self._expiry, timer=time.monotonic)
         # Worker threads read the facts too, and even a read changes the cache's order.
         self._entries_lock = threading.Lock()
         self._asking: dict[Hashable, asyncio.Lock] = {}

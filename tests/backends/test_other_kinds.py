@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from admission.backends.watch import Watch
+from tests.standins.llamacpp import IMAGE_TOKENS, LlamaCpp
 from tests.standins.ollama import Ollama, prints_everything
 from tests.standins.others import Generic, Sglang
 from tests.support.inprocess import run, soon
@@ -283,3 +284,36 @@ async def test_sglangs_limit_is_inclusive_from_1_0_1(serve, start, version, long
     assert (await proxy.verdict(COMPLETIONS, completion(words(600))))["limit"] == longest
     assert ("newer than" in proxy.log_text()) == (longest == 594)
     assert (await proxy.post(CHAT, chat([{"type": "input_audio"}]))).code == "uncountable"
+
+
+@pytest.mark.parametrize(
+    ("fields", "passes"),
+    [({"format": "json"}, 2), ({}, 1), ({"format": "json", "think": False}, 1)],
+)
+async def test_a_thinking_model_that_runs_twice_gets_half_the_room(
+    serve, ollama_0_24, fields, passes
+):
+    ollama_0_24.capabilities.append("thinking")
+    verdict = await (await serve(ollama_0_24)).verdict(NATIVE, chat(**fields))
+    room = 256 - verdict["prompt_tokens"]
+    assert verdict["max_tokens"] == (room if passes == 1 else (room - 32) // 2)
+
+
+async def test_on_llama_cpp_an_embedding_must_fit_in_one_batch(serve, start):
+    server = start.server(LlamaCpp(256))
+    server.batch_size = 64
+    proxy = await serve(server)
+    assert (await proxy.post("/v1/embeddings", {"input": words(64)})).status == 200
+    refused = await proxy.verdict("/v1/embeddings", {"input": words(65)})
+    assert (refused["limit"], refused["over"]) == (64, 1)
+    assert "--ubatch-size 65 --batch-size 65" in refused["message"]
+
+
+async def test_on_llama_cpp_images_are_counted(serve, start):
+    text = {"type": "text", "text": "What is this?"}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,aGk="}}
+    proxy = await serve(start.server(LlamaCpp(256)))
+    verdicts = [await proxy.verdict(CHAT, chat([text, *[image] * number])) for number in (0, 1, 3)]
+    without, with_one, with_three = (verdict["prompt_tokens"] for verdict in verdicts)
+    assert (with_one - without, with_three - without) == (IMAGE_TOKENS, 3 * IMAGE_TOKENS)
+    assert [verdict["admit"] for verdict in verdicts] == [True, True, False]

@@ -5,10 +5,12 @@ from admission.core.count import NO_COUNT, Basis, Count, Slack
 
 EXACT = Count.of([100], Basis.SERVER)
 ROUGH = EXACT.within(Slack(below=5, above=3))
+# llama.cpp reports the usage of one prompt of a list.
+ANY_ONE_OF_TWO = Count((100, 200), 300, range(100, 301), Basis.SERVER)
 
 
 @pytest.mark.parametrize(
-    ("count", "bill", "found"),
+    ("count", "usage", "found"),
     [
         (EXACT, 99, Short),
         (EXACT, 100, Confirmed),
@@ -19,7 +21,10 @@ ROUGH = EXACT.within(Slack(below=5, above=3))
         (ROUGH, 103, Confirmed),
         (ROUGH, 104, Over),
         (NO_COUNT, 100, Unchecked),
+        (ANY_ONE_OF_TWO, 99, Short),
+        (ANY_ONE_OF_TWO, 100, Unchecked),
+        (ANY_ONE_OF_TWO, 300, Confirmed),
     ],
 )
-def test_a_bill_is_judged_by_the_range_that_would_confirm_the_count(count, bill, found):
-    assert type(audit(count, bill)) is found
+def test_usage_is_judged_by_the_range_that_would_confirm_the_count(count, usage, found):
+    assert type(audit(count, usage)) is found

@@ -1,4 +1,7 @@
+import asyncio
 import time
+from functools import partial
+from types import SimpleNamespace
 
 from admission.core import facts
 from tests.support.proxy import eventually
@@ -38,3 +41,41 @@ def test_the_oldest_fact_goes_when_the_store_is_full():
     for key in "abc":
         store.put(key, key)
     assert [store.get(key) for key in "abc"] == [None, "b", "c"]
+
+
+def test_a_fact_lasts_to_the_end_of_its_period_and_a_negative_one_less(monkeypatch):
+    def facts_at(seconds):
+        clock.now = 1000 + seconds
+        return {key for key in ("yes", "no", "none") if store.get(key, "gone") != "gone"}
+
+    clock = SimpleNamespace(now=1000)
+    monkeypatch.setattr(facts, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    store = facts.Facts(seconds=30)
+    facts_at(35)
+    for key, fact in ("yes", True), ("no", False), ("none", None):
+        store.put(key, fact)
+    assert facts_at(44) == {"yes", "no", "none"}
+    assert facts_at(46) == facts_at(59) == {"yes"}
+    assert facts_at(61) == set()
+
+
+async def test_requests_that_need_one_fact_share_one_call():
+    async def ask():
+        calls.append("asked")
+        await asyncio.sleep(0)
+        return len(calls)
+
+    calls = []
+    store = facts.Facts()
+    assert await asyncio.gather(store.learn("a", ask), store.learn("a", ask)) == [1, 1]
+    assert await store.learn("a", ask) == 1
+    store.forget()
+    assert await store.learn("a", ask) == 2
+
+
+async def test_a_slow_call_holds_up_no_other_fact():
+    async def ask():
+        return await store.learn("inner", partial(asyncio.sleep, 0, "found"))
+
+    store = facts.Facts()
+    assert await asyncio.wait_for(store.learn("outer", ask), 10) == "found"

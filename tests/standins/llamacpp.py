@@ -11,6 +11,14 @@ from tests.standins.base import (
 )
 from tests.support.servers import tokenizer
 
+IMAGE_TOKENS = 100
+
+
+class _TooLong(Rejected):
+    def __init__(self, size):
+        super().__init__("the request exceeds the available context size")
+        self.fields = {"n_prompt_tokens": size}
+
 
 class LlamaCpp(StandIn):
     def __init__(self, max_model_len, build=9222, template=None, adds_start_token=False):
@@ -18,12 +26,17 @@ class LlamaCpp(StandIn):
         self.is_new = build == 9222
         self.template = template
         self.adds_start_token = adds_start_token
+        # The most that it embeds at once, if that is less than the context.
+        self.batch_size = None
 
     def pages(self):
         return {
             "/health": {"status": "ok"},
             "/v1/models": {"data": [{"id": "smol", "owned_by": "llamacpp"}]},
-            "/props": {"default_generation_settings": {"n_ctx": self.max_model_len}},
+            "/props": {
+                "default_generation_settings": {"n_ctx": self.max_model_len},
+                "eos_token": "<|im_end|>",
+            },
         }
 
     def posts(self):
@@ -79,7 +92,14 @@ class LlamaCpp(StandIn):
         self.cuts += read + output > length
         return read, output
 
+    def error(self, rejected):
+        return {"error": super().error(rejected)["error"] | getattr(rejected, "fields", {})}
+
     def _native(self, body):
+        if isinstance(body["prompt"], dict):
+            images = len(body["prompt"]["multimodal_data"])
+            size = len(self._encode(body["prompt"]["prompt_string"])) + images * IMAGE_TOKENS
+            raise _TooLong(size)
         read, output = self._run(body)
         reply = {"content": "", "stop": True, "tokens_evaluated": read, "tokens_predicted": output}
         return (
@@ -88,6 +108,8 @@ class LlamaCpp(StandIn):
 
     def _embed(self, body):
         read = len(self._encode(body["input"]))
+        if self.batch_size and read > self.batch_size:
+            raise Rejected(f"input is too large (current batch size: {self.batch_size})", 500)
         if read > self.max_model_len:
             raise Rejected("input is too large to process", 500)
         return {"data": [{"embedding": [0.0]}], "usage": {"prompt_tokens": read}}

@@ -34,6 +34,7 @@ class Ollama(StandIn):
         self.template = template
         self.version = "0.24.0"
         self.digest = "first"
+        self.capabilities = ["completion", "tools"]
         # The Modelfile's own length, and the length that the model is loaded with.
         self.num_ctx = self.loaded = None
         self.loads = 0
@@ -77,7 +78,7 @@ class Ollama(StandIn):
         return {
             "model_info": self.model_info,
             "parameters": parameters,
-            "capabilities": ["completion", "tools"],
+            "capabilities": self.capabilities,
         }
 
     def _load(self, body):

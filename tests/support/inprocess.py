@@ -40,6 +40,12 @@ def environment(env):
     return mock.patch.dict(os.environ, clean_env(**(env or {})), clear=True)
 
 
+def settings_of(flags, env=None):
+    with environment(env):
+        _, options = parse_arguments([str(flag) for flag in flags])
+        return settings_from(options)
+
+
 @dataclass
 class Done:
     returncode: int
@@ -70,7 +76,7 @@ class Proxy:
         self._lines = []
         log_lines.set(self._lines)
         with environment(env):
-            settings = settings_from(parse_arguments([str(flag) for flag in flags])[1])
+            settings = settings_of(flags, env)
             self.gate = await exits.enter_async_context(open_gate(settings))
             self.app = App(self.gate)
             exits.push_async_callback(self.app.close)

@@ -1,1 +1,1 @@
-"""vLLM: how it is recognised, how its releases differ, and how its pooling models bill."""
+"""vLLM: how it is recognised, how its releases differ, and how its pooling models count."""
