@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-vllm test-kserve test-gguf test-unread test-agents test-platforms test-deploy bench soak fuzz
+.PHONY: demo test lint test-vllm test-kserve test-gguf test-unread test-agents test-platforms test-deploy bench soak fuzz mutants
 
 demo: .venv/run
 	@$(BIN)/admission-proxy demo
@@ -70,6 +70,12 @@ test-platforms: .venv/dev
 FUZZ ?= 60000
 fuzz: .venv/dev
 	FUZZ=$(FUZZ) $(PYTEST) --numprocesses 2 tests/test_proportion.py tests/test_fuzz.py
+
+# Plants small faults in the core, the gate and the auditor, and lists those that no test finds.
+mutants: .venv/dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[mutants]'
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
 
 soak: .venv/dev
 	$(BIN)/python -m bench.soak

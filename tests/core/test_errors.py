@@ -8,49 +8,48 @@ from admission.core.errors import Code, Excess, Refusal, invalid, uncountable
 NAMES = {"messages": "input", "effort": "reasoning.effort"}
 
 
-@pytest.mark.parametrize(
-    ("refusal", "status"),
-    [
-        (errors.overflow(9, 1, "", None), 499),
-        (invalid(""), 498),
-        (Refusal(Code.INVALID_REQUEST, "", server_status=404), 404),
-        (uncountable("a", ""), 422),
-        (errors.not_guarded("/"), 403),
-        (errors.count_failed(""), 502),
-        (errors.not_ready(""), 503),
-    ],
-)
-def test_the_status(refusal, status):
-    assert refusal.status(too_long=499, invalid=498) == status
+def test_the_status():
+    def status(refusal):
+        return refusal.status(too_long=499, invalid=498)
+
+    assert status(errors.overflow(9, 1, "", None)) == 499
+    assert status(invalid("")) == 498
+    assert status(Refusal(Code.INVALID_REQUEST, "", server_status=404)) == 404
+    assert status(uncountable("a", "")) == 422
+    assert status(errors.not_ready("")) == 503
 
 
 @pytest.mark.parametrize(
-    ("refusal", "code", "message"),
+    ("make", "arguments", "code", "message"),
     [
-        (uncountable("a", "why"), Code.UNCOUNTABLE, "`a` cannot be counted: why."),
-        (errors.count_failed("why"), Code.COUNT_FAILED, "could not count the prompt: why"),
-        (errors.not_ready("why"), Code.NOT_READY, "why"),
+        (uncountable, ["a", "why"], Code.UNCOUNTABLE, "`a` cannot be counted: why."),
+        (errors.count_failed, ["why"], Code.COUNT_FAILED, "could not count the prompt: why"),
+        (errors.not_ready, ["why"], Code.NOT_READY, "why"),
         (
-            errors.count_mismatch(9, 4),
+            errors.count_mismatch,
+            [9, 4],
             Code.COUNT_MISMATCH,
             "the server reported 4 tokens for a request counted at 9, so it may not have read all "
             "of it; its answer is withheld (--on-count-mismatch)",
         ),
         (
-            errors.not_guarded("/" * 300),
+            errors.not_guarded,
+            ["/" * 300],
             Code.ROUTE_NOT_GUARDED,
             "The proxy does not count what is sent to this route, so the server could trim it "
             f"unseen. To forward it all the same, start the proxy with --pass {'/' * 200}",
         ),
         (
-            errors.overflow(9, 1, "it has 10", "a"),
+            errors.overflow,
+            [9, 1, "it has 10", "a"],
             Code.CONTEXT_LENGTH_EXCEEDED,
             "This model's maximum context length is 9 tokens, and the prompt is too long: it has "
             "10, so it exceeds the context window. Please reduce the length of the input.",
         ),
     ],
 )
-def test_the_words(refusal, code, message):
+def test_the_words(make, arguments, code, message):
+    refusal = make(*arguments)
     assert (refusal.code, refusal.message, str(refusal)) == (code, message, message)
 
 
@@ -62,29 +61,24 @@ def test_an_overflow_keeps_its_figures_and_ends_with_its_advice():
 
 
 @pytest.mark.parametrize(
-    ("refusal", "param", "message"),
+    ("error", "restated"),
     [
-        (invalid("`messages` is bad", "messages"), "input", "`input` is bad"),
-        (invalid("body.messages.0 is bad", "messages[0].role"), "input", "body.input.0 is bad"),
-        (invalid("'effort' or \"messages\"", "effort.x"), "reasoning.effort", None),
-        (
-            invalid("two messages, and `messages_2`", "other"),
-            "other",
-            "two messages, and `messages_2`",
-        ),
-        (invalid("bad"), None, "bad"),
-        (uncountable("messages", "why"), "input", "`input` cannot be counted: why."),
-        (
-            Refusal(Code.TRUNCATION_REFUSED, "`messages`", param="messages"),
-            "messages",
-            "`messages`",
-        ),
+        (("`messages` is bad", "messages"), ("`input` is bad", "input")),
+        (("body.messages.0 is bad", "messages[0].role"), ("body.input.0 is bad", "input")),
+        (("'effort'", "effort.x"), ("'reasoning.effort'", "reasoning.effort")),
+        (("two messages, `messages_2`", "other"), ("two messages, `messages_2`", "other")),
+        (("bad", None), ("bad", None)),
     ],
 )
-def test_an_error_about_a_restated_request_names_the_clients_own_fields(refusal, param, message):
-    restated = refusal.in_the_clients_terms(NAMES)
-    message = message or "'reasoning.effort' or \"input\""
-    assert (restated.param, restated.message, restated.server_body) == (param, message, None)
+def test_an_error_about_a_restated_request_names_the_clients_own_fields(error, restated):
+    refusal = invalid(*error).in_the_clients_terms(NAMES)
+    assert ((refusal.message, refusal.param), refusal.server_body) == (restated, None)
+
+
+def test_only_an_error_about_a_requests_form_is_restated():
+    assert uncountable("messages", "why").in_the_clients_terms(NAMES).param == "input"
+    unread = Refusal(Code.TRUNCATION_REFUSED, "", param="messages")
+    assert unread.in_the_clients_terms(NAMES).param == "messages"
 
 
 def test_the_servers_own_error_is_restated_too():

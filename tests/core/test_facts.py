@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import time
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -79,3 +81,26 @@ async def test_a_slow_call_holds_up_no_other_fact():
 
     store = facts.Facts()
     assert await asyncio.wait_for(store.learn("outer", ask), 10) == "found"
+
+
+def test_the_store_holds_1024_facts_unless_it_is_told_otherwise():
+    store = facts.Facts()
+    for key in range(1025):
+        store.put(key, key)
+    assert (store.get(0), store.get(1)) == (None, 1)
+
+
+async def test_nothing_is_kept_of_a_fact_that_could_not_be_learnt():
+    class Key:
+        pass
+
+    async def fail():
+        raise LookupError
+
+    store = facts.Facts()
+    key = Key()
+    still_there = weakref.ref(key)
+    with contextlib.suppress(LookupError):
+        await store.learn(key, fail)
+    del key
+    assert still_there() is None

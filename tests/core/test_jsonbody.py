@@ -18,7 +18,8 @@ def nested(depth):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
 def test_depth_is_limited_in_every_encoding_that_the_servers_take(encoding):
     def body(depth):
-        text = '{"b": [{}, "é\ud800"], ' + nested(depth).decode().removeprefix("{")
+        # In UTF-16, one byte of the first character is that of a quote.
+        text = '{"b": [{}, "∀é\ud800"], ' + nested(depth).decode().removeprefix("{")
         return text.encode(encoding, "surrogatepass")
 
     assert parse_object(body(200)).keys() == {"a", "b"}

@@ -29,3 +29,14 @@ SILENT = Down(KNOWN, "was", silent=True)
 )
 def test_the_transitions(state, event, expected):
     assert after(state, event) == expected
+
+
+def test_what_each_state_serves():
+    states = (
+        Unidentified(STRANGER, ""),
+        Up(KNOWN),
+        Down(KNOWN, ""),
+        Down(KNOWN, "", ["api"]),
+        SILENT,
+    )
+    assert [state.serves("api") for state in states] == [False, True, False, True, True]

@@ -17,7 +17,7 @@ from admission.server.metrics import Metrics
 from tests.support.wordcounting import WordEndpoint, chat_of, request_of
 
 BY_THE_SERVER = Count.of([50], Basis.SERVER)
-LOCAL = Count.of([50], Basis.LOCAL)
+LOCAL = Count.of([50], Basis.TRUSTED)
 WITH_A_MARGIN = replace(Count.of([50], Basis.ESTIMATE), margin=8)
 
 
@@ -161,3 +161,7 @@ async def test_a_server_with_no_counter_has_nothing_to_give_up(audit):
     case = await audit(LOCAL, 40, true_size=40)
     case.route = case.endpoint.route()
     assert (await case.refusal()).code is Code.COUNT_MISMATCH
+
+
+async def test_usage_of_nothing_is_reported_as_that(audit):
+    assert "reported 0 tokens" in (await (await audit(BY_THE_SERVER, 0)).refusal()).message
