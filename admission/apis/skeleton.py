@@ -1,15 +1,19 @@
 """A request's skeleton: the same request, with a short marker in the position of each text.
 
 A server or its chat template can leave a text out of the prompt. No count shows that, since the
-count and the reported usage both leave the text out. So the server is asked to render the skeleton:
+count and the reported usage both leave the text out. So the skeleton is rendered, by the server
+or by the template of --tokenizer:
 
     request    {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", ...}]}
     skeleton   {"messages": [{"role": "system", "content": "zq0qz"}, {"role": "user", ...}]}
     rendered   "User: zq1qz Assistant:"
 
 Marker 0 did not come out, so the system message is unread. Equal texts share a marker, since a
-text that is read anywhere is not lost. Requests that differ only in their words have the same
-skeleton, so what was found for one holds for all of them.
+text that is read anywhere is not lost.
+
+The method rests on a template choosing what to print by a request's structure, and not by its
+words. So two requests with the same structure, and the same texts equal, have one skeleton, and
+what was found for the first holds for the second.
 
 This module makes skeletons and reads their renderings. It calls no server, and keeps no text.
 """
@@ -135,23 +139,23 @@ def _batch_field(body: JsonObject, fields: Sequence[str]) -> str | None:
 def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | None) -> Skeleton:
     markers = _Markers()
     walk = TextWalk(markers.mark)
-    outline = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
+    copied = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
     for field, place in places_of_texts(fields).items():
-        value = outline.get(field)
+        value = copied.get(field)
         if not value:
             continue
         # A chat's documents, and a prompt's images, all go in one prompt.
         is_one_prompt = "messages" in body or field == "images"
         if field in fields and are_several(value) and not is_one_prompt:
             value = value[:1]  # all are rendered alike
-        outline[field] = walk.copy(value, place, (field,))
+        copied[field] = walk.copy(value, place, (field,))
     for field in "tool_choice", "function_call":
-        if isinstance(outline.get(field), dict):
-            outline[field] = markers.with_tool_names_marked(outline[field])
+        if isinstance(copied.get(field), dict):
+            copied[field] = markers.with_tool_names_marked(copied[field])
 
-    payload = encode(outline)
-    shape = {key: value for key, value in outline.items() if key not in _LOADING_FIELDS}
-    shape_bytes = payload if len(shape) == len(outline) else encode(shape)
+    payload = encode(copied)
+    shape = {key: value for key, value in copied.items() if key not in _LOADING_FIELDS}
+    shape_bytes = payload if len(shape) == len(copied) else encode(shape)
     needs = _Needs(body, [text for _, text in markers.texts])
     marked = [
         _Marked(number, text.place, text.path, needs.must_be_read(text))

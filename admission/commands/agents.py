@@ -151,7 +151,7 @@ async def _lost_places(gate: Gate, rehearsed: Rehearsal, model: str) -> list[Pla
     for request in rehearsed.essentials:
         verdict = await judge_sample(gate, rehearsed.api, {"model": model, **request})
         lost.update(verdict.unread)
-    return sorted(lost - gate.rules.allowed_unread)
+    return sorted(lost - gate.policy.allowed_unread)
 
 
 async def _unseen_extras(gate: Gate, rehearsed: Rehearsal, model: str) -> list[Extra]:

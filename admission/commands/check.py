@@ -35,7 +35,7 @@ async def check(
     async with open_gate(settings, may_run=False) as gate:
         with open_data(name, settings.max_body_bytes, reading.layout) as data:
             await _prepare(gate, reading, offline=offline)
-            cap, _ = gate.rules.caps()
+            cap, _ = gate.policy.caps()
             output = CheckOutput(cap, data, as_json=as_json)
             records = (reading.record(number, row) for number, row in data.rows())
             with output.progress:

@@ -42,14 +42,14 @@ async def doctor(settings: Settings, model: str | None) -> int:
 
 async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     await gate.watch.look()
-    settings = gate.rules.settings
+    settings = gate.policy.settings
     state = gate.watch.state
     server = state.server
     if state.reason:
         return [*_identity(gate, server), Diagnosis("FAIL", "chain", state.reason)]
 
     model_field = {"model": model} if model else server.first_model
-    # Its sample chats are also the local tokenizer's trials, so they are judged first.
+    # Its sample chats are also the local tokenizer's crosschecks, so they are judged first.
     template = await blind_spots(gate, server, model_field)
     diagnoses = _identity(gate, server)
     diagnoses += await _context_lengths(gate, server, model_field.get("model"))
@@ -123,9 +123,9 @@ def _certificate(settings: Settings) -> Iterator[Diagnosis]:
 
 
 def _cap(gate: Gate, server: Server) -> Iterator[Diagnosis]:
-    cap = gate.rules.settings.cap
+    cap = gate.policy.settings.cap
     lengths = [server.model_len, *(value for value, _ in server.limits.values())]
-    takes = min(filter(None, (*lengths, gate.rules.settings.max_model_len)), default=None)
+    takes = min(filter(None, (*lengths, gate.policy.settings.max_model_len)), default=None)
     if cap == "auto":
         yield Diagnosis("ok", "cap", "it is auto, so only the server's own limits apply")
     elif takes and cap <= takes:
@@ -141,8 +141,8 @@ def _hardware(gate: Gate, server: Server) -> Iterator[Diagnosis]:
     reported = server.model_len
     if not reported:
         return
-    limits = gate.rules.limits(Window(reported))
-    max_model_len = gate.rules.settings.max_model_len
+    limits = gate.policy.limits(Window(reported))
+    max_model_len = gate.policy.settings.max_model_len
     if max_model_len and max_model_len > server.longest_model_len:
         text = f"--max-model-len {max_model_len} is above the server's {reported}; leave it out"
         yield Diagnosis("FAIL", "length", text)
@@ -198,6 +198,6 @@ def _compare_usage(gate: Gate, path: str, count: Count, usage: int | None) -> Di
         return Diagnosis("ok", "request", text)
     text += "; check --tokenizer and --vllm"
     # The operator may have said that this server reports its usage in a way of its own.
-    if gate.rules.settings.on_count_mismatch == "warn":
+    if gate.policy.settings.on_count_mismatch == "warn":
         return Diagnosis("note", "request", text)
     return Diagnosis("FAIL", "request", text)

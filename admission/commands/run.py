@@ -106,7 +106,7 @@ def _check_template_on(name: str, reading: Reading, most_bytes: int) -> None:
 
 
 async def _wait_until_ready(gate: Gate) -> None:
-    deadline = time.monotonic() + min(_READY_SECONDS, gate.rules.settings.upstream_timeout)
+    deadline = time.monotonic() + min(_READY_SECONDS, gate.policy.settings.upstream_timeout)
     await gate.watch.look()
     if not isinstance(gate.watch.state, Up):
         _say(f"Waiting for the server: {gate.watch.state.reason}")

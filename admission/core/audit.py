@@ -24,22 +24,18 @@ class Over:
 class Unchecked:
     """The reply says nothing either way."""
 
-    why: str
-
 
 Audit = Confirmed | Short | Over | Unchecked
 
 
 def audit(count: Count, usage: int | None) -> Audit:
     """Compare the prompt tokens that a reply reports with the request's count."""
-    if not count:
-        return Unchecked("the request was not counted")
-    if usage is None:
-        return Unchecked("the reply reports no usage")
+    if not count or usage is None:
+        return Unchecked()
     if usage < count.usage_range.start:
         return Short()
     if usage >= count.usage_range.stop:
         return Over()
     if count.exact and usage != count.total:
-        return Unchecked("the reply reports the usage of only some of the prompts")
+        return Unchecked()  # it is the usage of only some of the prompts
     return Confirmed()

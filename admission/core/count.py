@@ -13,8 +13,9 @@ class Basis(Enum):
 
     # The server's own count.
     SERVER = auto()
-    # The count of a tokenizer in this process that has agreed with the server.
-    LOCAL = auto()
+    # A tokenizer in this process that has agreed with the server's (see counting/trust.py).
+    TRUSTED = auto()
+    # Nothing has confirmed it, as on a server with no /tokenize, or a part of it is a guess.
     ESTIMATE = auto()
     # Counting stopped early, so the prompt has at least this many tokens.
     BOUND = auto()
@@ -73,7 +74,7 @@ class Count:
 
     @property
     def exact(self) -> bool:
-        return self.basis in (Basis.SERVER, Basis.LOCAL)
+        return self.basis in (Basis.SERVER, Basis.TRUSTED)
 
     @property
     def is_lower_bound(self) -> bool:

@@ -1,14 +1,16 @@
 """One API on one server: how a request for it is read, counted and rendered.
 
-The gate calls an endpoint's methods in this order, and each only once for a body:
+The gate calls an endpoint's methods in this order:
 
     prepare      asks the server whatever must be known before a body can be read
     parse, read  turn the bytes into a Job, which says what the request asks to run
     count        does all of the count that needs no call, and gives a PendingCount
 
-Those last three may run on a worker thread, and cannot wait. The parsed body is then dropped, and
-`PendingCount.finish` makes the calls. `show` renders a request's skeleton, and `check_reply` is for
-the auditor.
+Those last three may run on a worker thread, and cannot wait. The parsed JSON is then dropped, and
+`PendingCount.finish` makes the calls.
+
+The request's skeleton goes through `parse` and `read` too, and then to `show`. So a reader also
+meets bodies whose texts are short markers. `check_reply` is for the auditor.
 """
 
 from abc import ABC, abstractmethod

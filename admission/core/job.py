@@ -18,10 +18,13 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True, slots=True)
 class Job(Generic[Prompt_co]):
-    """What one request asks to run. Its prompts are in whatever form its endpoint counts."""
+    """What one request asks to run. Its prompts are in whatever form its endpoint counts.
+
+    The gate empties `prompts` once their count has begun, to free their memory.
+    """
 
     prompts: Sequence[Prompt_co]
-    # The client's field that holds them.
+    # The client's field that holds them, which a refusal gives as its `param`.
     param: str
     # None where the client has no say in the output's length.
     output: OutputAsk | None = None
@@ -35,8 +38,8 @@ class Job(Generic[Prompt_co]):
     switches_off: Mapping[str, object] = field(default_factory=dict)
     # Each prompt is followed by a token of output, though the request has no limit to set.
     generates_one_token: bool = False
-    # The field to blame if the prompts together pass the total cap, where that cap applies.
-    total_param: str | None = None
+    # The total cap binds only a job that sets this, which is the field that its refusal names.
+    total_cap_param: str | None = None
     # The client's name for each field that it did not send itself, for the server's errors.
     renamed: Mapping[str, str] | None = None
 

@@ -9,8 +9,10 @@ A count is made in two steps, because a parsed request can take many times its b
 A text that may be far too long is not tokenized whole. The draft keeps its opening, and `finish`
 first tries to show from that alone that the prompt cannot fit (see bound.py).
 
-This module has what the two counters share. `ServerCounter` is for a server that has /tokenize, and
-`LocalCounter` is for one that does not.
+This module has what the two counters share. `ServerCounter` is for a server that has /tokenize. On
+vLLM it also counts in this process, as far as trust.py allows, and its counts are exact either way.
+`LocalCounter` is for a server with no /tokenize. Nothing can confirm its counts beforehand, so they
+are estimates.
 """
 
 from abc import ABC, abstractmethod
@@ -28,7 +30,7 @@ from admission.counting.conversation import Style
 from admission.counting.local import LocalTokenizer
 from admission.counting.prompts import Chat, Encode, Prompt, Text, TokenIds
 from admission.counting.remote import Query
-from admission.counting.trust import Trial
+from admission.counting.trust import Crosscheck
 from admission.runtime import workers
 
 
@@ -51,8 +53,8 @@ class Draft:
     opening: Opening | None = None
     # The call that has the server count it.
     query: Query | None = None
-    # If it has a trial, it is counted locally only if that confirms its style.
-    trial: Trial | None = None
+    # If it has a crosscheck, it is counted locally only if that confirms its style.
+    crosscheck: Crosscheck | None = None
     style: Style | None = None
     # Every server renders it as the template says.
     is_plain: bool = True
@@ -67,8 +69,8 @@ class Draft:
             weight += len(self.opening.start)
         if self.query:
             weight += len(self.query.payload)
-        if self.trial:
-            weight += len(self.trial.query.payload)
+        if self.crosscheck:
+            weight += len(self.crosscheck.query.payload)
         return weight
 
 

@@ -35,7 +35,7 @@ class ServerCounter(Counter):
         self.is_disproved = False
 
     def count_of_encoded(self, lengths: Sequence[int], total: int, caller: Caller) -> Count:
-        basis = Basis.LOCAL if self._trust_for(caller) else Basis.SERVER
+        basis = Basis.TRUSTED if self._trust_for(caller) else Basis.SERVER
         return Count.of(lengths, basis, total)
 
     async def show(self, chat: Chat, caller: Caller) -> str:
@@ -43,8 +43,8 @@ class ServerCounter(Counter):
         if trust:
             rendering = await workers.run(caller.size, partial(trust.render, chat, caller))
             if rendering:
-                trial = rendering.trial
-                if trial is None or await trust.confirms(trial, rendering.style, caller):
+                crosscheck = rendering.crosscheck
+                if crosscheck is None or await trust.confirms(crosscheck, rendering.style, caller):
                     return rendering.text.text
         return await self.remote.spelling(chat, caller)
 
@@ -71,7 +71,10 @@ class ServerCounter(Counter):
         if self.disagreement:
             advice = "give --tokenizer what the server loads, or leave it out"
             return Diagnosis("FAIL", "tokenizer", f"{name}: {self.disagreement}; {advice}")
-        if self.trust.has_failed_a_trial:
+        if not self.trust.counts_text:
+            text = f"/tokenize refused the texts that would test {name}, so it counts alone"
+            return Diagnosis("note", "tokenizer", text)
+        if self.trust.has_failed_a_crosscheck:
             text = (
                 "--tokenizer agrees on text; /tokenize will count the chats that it renders wrongly"
             )
@@ -90,10 +93,10 @@ class ServerCounter(Counter):
         if trust is None or rendering is None:
             return self._draft_for_the_server(prompt, caller)
         draft = draft_locally(trust.local, rendering.text, caller)
-        if rendering.trial:
-            draft.trial = rendering.trial
+        if rendering.crosscheck:
+            draft.crosscheck = rendering.crosscheck
             draft.style = rendering.style
-            draft.query = self._query(prompt, caller)  # in case the trial fails
+            draft.query = self._query(prompt, caller)  # in case the crosscheck fails
         return draft
 
     def _draft_for_the_server(self, prompt: Text | Chat, caller: Caller) -> Draft:
@@ -129,12 +132,12 @@ class ServerCounter(Counter):
             is_estimate = True
 
         is_local = any(draft.is_local for draft in drafts)
-        count = Count.of(lengths, Basis.LOCAL if is_local else Basis.SERVER)
+        count = Count.of(lengths, Basis.TRUSTED if is_local else Basis.SERVER)
         return count.within(LOOSE) if is_estimate else count
 
     async def _finish_locally(self, trust: Trust, draft: Draft, caller: Caller) -> None:
-        """Settle a draft in this process. If its trial fails, it is left for the server."""
-        if draft.trial and not await trust.confirms(draft.trial, draft.style, caller):
+        """Settle a draft in this process. If its crosscheck fails, it is left for the server."""
+        if draft.crosscheck and not await trust.confirms(draft.crosscheck, draft.style, caller):
             draft.is_local = False
             return
         draft.query = None

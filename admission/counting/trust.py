@@ -1,14 +1,17 @@
 """Decide which prompts the local tokenizer may count in the server's stead.
 
-The server is the authority. A count in this process is many times quicker, but it is right only
-if the tokenizer, the chat template and the server's preparation of a chat all match. None of that
-is listed here. It is measured:
+This applies on vLLM, with --tokenizer. The server is the authority. A count in this process is many
+times quicker, but it is right only if the tokenizer, the chat template and the server's preparation
+of a chat all match. None of that is listed here. It is measured:
 
-1. Text. A few awkward texts are tokenized both ways when the server is found, and again whenever
-   the server's facts expire. If any ids differ, the local tokenizer is not used at all.
-2. Chats. The first chat of each form (see forms.py) is a *trial*: it is counted both ways, with
-   its long texts shortened so that this costs little. If the two agree, chats of that form are
-   counted locally until the fact expires. If not, the server counts them.
+1. Text. A few awkward texts are tokenized both ways when the server is found. If any ids differ,
+   the local tokenizer is given up for that server. Otherwise the texts are compared again whenever
+   the server's facts expire.
+2. Chats. Chats with the same structure have the same *form* (see forms.py). The first of each form
+   gets a *crosscheck*: it is counted both ways, with its long texts shortened so that this costs
+   little. It is rendered here in each *style*, or way in which vLLM may prepare a chat. If one
+   style agrees, chats of that form are counted in it until the fact expires. If none does, the
+   server counts them.
 3. Replies. If a reply's usage differs from a local count, and the server's own count differs too,
    the auditor calls `give_up`. That lasts as long as the same models are served.
 """
@@ -32,7 +35,7 @@ _UNTRIED = object()
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class Crosscheck:
     """The local half of a comparison, and the call that makes the server's half."""
 
     form: int
@@ -43,11 +46,11 @@ class Trial:
 
 @dataclass(frozen=True, slots=True)
 class LocalRendering:
-    """A prompt as this process renders it. If it has a trial, that must confirm it first."""
+    """A prompt as this process renders it. If it has a crosscheck, that must confirm it first."""
 
     text: Text
     style: Style | None = None
-    trial: Trial | None = None
+    crosscheck: Crosscheck | None = None
 
 
 class Trust:
@@ -69,8 +72,8 @@ class Trust:
         return self._agrees_on_text and not self.disagreement
 
     @property
-    def has_failed_a_trial(self) -> bool:
-        return bool(self._facts.get("a trial failed"))
+    def has_failed_a_crosscheck(self) -> bool:
+        return bool(self._facts.get("a crosscheck failed"))
 
     def uses(self) -> list[str]:
         """Name what is being counted locally, for /admission/limits."""
@@ -79,7 +82,9 @@ class Trust:
         uses = ["text"]
         if self._agrees_on_special_tokens:
             uses.append("special_tokens")
-        uses += [api for api in ("chat", "messages") if self._facts.get(("a trial passed", api))]
+        uses += [
+            api for api in ("chat", "messages") if self._facts.get(("a crosscheck passed", api))
+        ]
         return sorted(uses)
 
     def give_up(self, why: str) -> None:
@@ -90,10 +95,13 @@ class Trust:
         if self.disagreement:
             return
         caller = Caller(model)
-        self._agrees_on_text = await self._agree([Text(text, False) for text in TEXTS], caller)
-        self._agrees_on_special_tokens = await self._agree([Text(TEXTS[0], True)], caller)
-        if not self._agrees_on_text:
+        texts = [Text(text, add_special_tokens=False) for text in TEXTS]
+        agree = await self._agree(texts, caller)
+        if agree is False:
             self.give_up("its token ids differ from /tokenize's")
+        self._agrees_on_text = bool(agree)
+        with_special_tokens = [Text(TEXTS[0], add_special_tokens=True)]
+        self._agrees_on_special_tokens = bool(await self._agree(with_special_tokens, caller))
 
     def render(self, prompt: Text | Chat, caller: Caller) -> LocalRendering | None:
         """Render a prompt in this process. It gives None if the server must count the prompt."""
@@ -105,11 +113,11 @@ class Trust:
             return None
         return LocalRendering(prompt)
 
-    async def confirms(self, trial: Trial, style: Style | None, caller: Caller) -> bool:
-        """Finish a trial, and say whether a rendering in that style may be used."""
+    async def confirms(self, crosscheck: Crosscheck, style: Style | None, caller: Caller) -> bool:
+        """Finish a crosscheck, and say whether a rendering in that style may be used."""
         try:
-            ask = partial(self._agreeing_style, trial, caller)
-            return await self._facts.learn(("form", trial.form), ask) == style
+            ask = partial(self._agreeing_style, crosscheck, caller)
+            return await self._facts.learn(("form", crosscheck.form), ask) == style
         except TooLongToCount:
             return False
         except Refusal as refusal:
@@ -120,18 +128,18 @@ class Trust:
     def _render_chat(self, chat: Chat, caller: Caller) -> LocalRendering | None:
         form = form_of(chat)
         style = self._facts.get(("form", form), _UNTRIED)
-        trial = None
+        crosscheck = None
         if style is _UNTRIED:
-            trial = self._begin_trial(chat, form, caller)
-            style = next(iter(trial.results), None)
+            crosscheck = self._begin_crosscheck(chat, form, caller)
+            style = next(iter(crosscheck.results), None)
         if style is None:
             return None
         try:
-            return LocalRendering(self.local.render(chat, style), style, trial)
+            return LocalRendering(self.local.render(chat, style), style, crosscheck)
         except Unsupported:
             return None
 
-    def _begin_trial(self, chat: Chat, form: int, caller: Caller) -> Trial:
+    def _begin_crosscheck(self, chat: Chat, form: int, caller: Caller) -> Crosscheck:
         sample = shortened(chat)
         results = {}
         for style in self._styles:
@@ -140,30 +148,31 @@ class Trust:
             except Unsupported:
                 continue
             results[style] = hash(tuple(ids)) if chat.route == TOKENIZE else len(ids)
-        return Trial(form, self._remote.query(sample, caller), results)
+        return Crosscheck(form, self._remote.query(sample, caller), results)
 
-    async def _agreeing_style(self, trial: Trial, caller: Caller) -> Style | None:
-        if trial.query.route == TOKENIZE:
+    async def _agreeing_style(self, crosscheck: Crosscheck, caller: Caller) -> Style | None:
+        if crosscheck.query.route == TOKENIZE:
             api = "chat"
-            servers_result = hash(tuple(await self._remote.ids_of(trial.query, caller)))
+            servers_result = hash(tuple(await self._remote.ids_of(crosscheck.query, caller)))
         else:
             api = "messages"
-            servers_result = await self._remote.length(trial.query, caller)
-        for style, result in trial.results.items():
+            servers_result = await self._remote.length(crosscheck.query, caller)
+        for style, result in crosscheck.results.items():
             if result == servers_result:
                 self._styles = [style, *(other for other in self._styles if other != style)]
-                self._facts.put(("a trial passed", api), True)
+                self._facts.put(("a crosscheck passed", api), True)
                 return style
-        self._facts.put("a trial failed", True)
+        self._facts.put("a crosscheck failed", True)
         return None
 
-    async def _agree(self, texts: list[Text], caller: Caller) -> bool:
+    async def _agree(self, texts: list[Text], caller: Caller) -> bool | None:
+        """Whether both give the same ids. It is None if the server would not give its own."""
         try:
             servers_ids = await self._remote.ids_of_each(texts, caller)
         except TooLongToCount:
-            return False
+            return None
         except Refusal as refusal:
             if refusal.blames_client:
-                return False
+                return None
             raise
         return servers_ids == [self.local.ids(text) for text in texts]

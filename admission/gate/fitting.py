@@ -12,7 +12,10 @@ from admission.core.output import OutputAsk, OutputLimit, decide_output, least_o
 
 
 def check_fit(job: Job[Any], measurement: Measurement, limits: Limits) -> OutputLimit | None:
-    """Raise unless the request fits. It gives the output limit to write into it, if any."""
+    """Raise unless the request fits. It gives the output limit to write into it, if any.
+
+    The job's prompts have been dropped by now, so a rule here goes by the count alone.
+    """
     count = measurement.count
     ask = measurement.output or job.output
     name = measurement.name_of_longest or _name_of_longest(job, count)
@@ -26,8 +29,8 @@ def check_fit(job: Job[Any], measurement: Measurement, limits: Limits) -> Output
     if count.is_lower_bound:
         why = f"the server stopped counting at {count.longest - 1} tokens"
         raise uncountable(job.param, measurement.why_stopped or why)
-    if job.total_param:
-        check_total(count, limits, job.total_param)
+    if job.total_cap_param:
+        check_total(count, limits, job.total_cap_param)
 
     output = decide_output(ask, count, limits) if ask else None
     if job.truncation:
@@ -37,7 +40,7 @@ def check_fit(job: Job[Any], measurement: Measurement, limits: Limits) -> Output
 
 def _name_of_longest(job: Job[Any], count: Count) -> str | None:
     """Give the client's name for the longest prompt, if the client sent several."""
-    if len(count.prompts) == 1 or job.total_param:
+    if len(count.prompts) == 1 or job.total_cap_param:
         return None  # a decision's prompts are the shim's making, and not the client's
     return f"{job.param}[{count.index_of_longest}]"
 

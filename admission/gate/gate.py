@@ -1,11 +1,13 @@
 """The gate: a request goes in, and a verdict comes out. The proxy and every command share it.
 
-It works in two steps, so that its caller has the fingerprints even if the client leaves during the
-slow one:
+It works in two steps:
 
-    parse   reads the body once, and keeps only what the next step needs (parsing.py)
+    parse   decodes the JSON, and keeps only what the next step needs (parsing.py)
     judge   finishes the count, compares it with the limits (fitting.py), looks for text that the
             model would never see (unread.py), and rewrites the body if it must
+
+They are apart because the ledger needs a *fingerprint*, or digest, of each prompt. The first step
+makes those, so they are at hand even if the client leaves during the slow second one.
 
 The gate knows no kind of server, and no HTTP. All that is particular to a server is in the Endpoint
 that the route names. A fault is never raised to the gate's caller: it is the verdict's `refusal`.
@@ -19,7 +21,7 @@ from functools import partial
 from admission.backends.probe import Site
 from admission.backends.routes import Route, Router
 from admission.backends.watch import Watch
-from admission.config.rules import Rules
+from admission.config.policy import Policy
 from admission.config.settings import Settings
 from admission.core.endpoint import Cuts, Measurement
 from admission.core.errors import Refusal
@@ -48,7 +50,7 @@ class Gate:
 
     def configure(self, settings: Settings) -> None:
         """Put new settings in force. If they are bad, it raises and changes nothing."""
-        self.rules = Rules(settings)
+        self.policy = Policy(settings)
         self._router = Router(settings.upstream, settings.pass_, strict=settings.strict_routes)
         self.site.settings = settings
         self.site.client.configure(settings.upstream_timeout, settings.upstream_api_key)
@@ -63,11 +65,11 @@ class Gate:
 
     async def parse(self, route: Route, request: Request) -> Parsed:
         """Read a request's body."""
-        return await parse_request(route, request, self.rules)
+        return await parse_request(route, request, self.policy)
 
     async def judge(self, parsed: Parsed) -> Verdict:
         """Count a parsed request, and admit or refuse it."""
-        with_new_roles = await with_developer_as_system(parsed, self.rules)
+        with_new_roles = await with_developer_as_system(parsed, self.policy)
         parsed = with_new_roles or parsed
         request, prompts = parsed.request, parsed.prompts
         if prompts is None:
@@ -84,7 +86,7 @@ class Gate:
                 unread = await find_unread(prompts, request.caller, measurement.template)
             if unread:
                 found = replace(found, unread=places(unread))
-                check_unread(unread, self.rules.allowed_unread)
+                check_unread(unread, self.policy.allowed_unread)
 
             changed_body = request.body if with_new_roles else None
             if output or job.switches_off:
@@ -114,7 +116,7 @@ class Gate:
         """
         caller = replace(request.caller, may_count_locally=False)
         request = replace(request, caller=caller, needs_fingerprints=False)
-        parsed = await parse_request(route, request, self.rules)
+        parsed = await parse_request(route, request, self.policy)
         if parsed.prompts is None:
             return Verdict(parsed.refusal)
         found = Verdict()
@@ -133,7 +135,7 @@ class Gate:
         if prompts.job.slack:
             measurement = replace(measurement, count=measurement.count.within(prompts.job.slack))
         slides = Cuts.BY_SLIDING in prompts.endpoint.cuts
-        return measurement, self.rules.limits(measurement.window, request.cap, slides)
+        return measurement, self.policy.limits(measurement.window, request.cap, slides)
 
 
 @asynccontextmanager

@@ -1,8 +1,8 @@
-"""The gate's first step: take from a body all that the later steps need, and then drop it.
+"""The gate's first step: decode a body's JSON, take what later steps need, and drop the rest.
 
 Parsed, a body can take fourteen times its bytes. So it is parsed once, in one piece of work that
 never waits, and only three small things are kept: its fingerprints, its skeletons, and its count as
-far as that can be made with no call.
+far as that can be made with no call. The bytes themselves stay, to be forwarded.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from typing import Any
 from admission.apis import fingerprint
 from admission.apis.skeleton import Skeleton, skeletons
 from admission.backends.routes import Route
-from admission.config.rules import Rules
+from admission.config.policy import Policy
 from admission.core.endpoint import Endpoint, PendingCount
 from admission.core.errors import Refusal, invalid
 from admission.core.job import Allowance, Caller, Job
@@ -54,7 +54,7 @@ class Parsed:
     prompts: Prompts | None = None
 
 
-async def parse_request(route: Route, request: Request, rules: Rules) -> Parsed:
+async def parse_request(route: Route, request: Request, policy: Policy) -> Parsed:
     """Parse a request. A fault in it is returned in the result, and is not raised."""
     refusal = route.barrier or await _prepare(route, request)
     parsed = Parsed(route, request, refusal=refusal)
@@ -62,7 +62,7 @@ async def parse_request(route: Route, request: Request, rules: Rules) -> Parsed:
     if not is_counted and not request.needs_fingerprints:
         return parsed
     try:
-        return await request.work_on_body(partial(_parse, parsed, rules))
+        return await request.work_on_body(partial(_parse, parsed, policy))
     except Refusal as overload:
         return replace(parsed, refusal=overload.detached())
 
@@ -77,7 +77,7 @@ async def _prepare(route: Route, request: Request) -> Refusal | None:
     return None
 
 
-def _parse(parsed: Parsed, rules: Rules) -> Parsed:
+def _parse(parsed: Parsed, policy: Policy) -> Parsed:
     """The parsed body does not outlive this function."""
     route, request = parsed.route, parsed.request
     body, fault = _parsed_body(route, request)
@@ -88,7 +88,7 @@ def _parse(parsed: Parsed, rules: Rules) -> Parsed:
     if body is None:
         return replace(parsed, refusal=fault)
     try:
-        return replace(parsed, prompts=_read_prompts(route.endpoint, body, parsed, rules))
+        return replace(parsed, prompts=_read_prompts(route.endpoint, body, parsed, policy))
     except Refusal as refusal:
         return replace(parsed, refusal=refusal.detached())
 
@@ -107,26 +107,26 @@ def _fingerprints(body: JsonObject | None, route: Route, request: Request) -> tu
 
 
 def _read_prompts(
-    endpoint: Endpoint[Any], body: JsonObject, parsed: Parsed, rules: Rules
+    endpoint: Endpoint[Any], body: JsonObject, parsed: Parsed, policy: Policy
 ) -> Prompts | None:
     """It gives None for a request that runs no prompt, such as one that only loads a model."""
-    outlines = []
+    its_skeletons = []
     if endpoint.may_leave_text_out:
         allowance = Allowance(len(parsed.request.body))
-        outlines = list(skeletons(body, endpoint.api.text_fields, allowance))
+        its_skeletons = list(skeletons(body, endpoint.api.text_fields, allowance))
     job = endpoint.read(body)
     if not job.prompts:
         return None
     if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:
         raise invalid("`model` must be the name of a model.", "model")
-    pending_count = endpoint.count(job, _caller_for_count(parsed, job.model, rules))
-    return Prompts(endpoint, job.with_prompts(()), pending_count, outlines)
+    pending_count = endpoint.count(job, _caller_for_count(parsed, job.model, policy))
+    return Prompts(endpoint, job.with_prompts(()), pending_count, its_skeletons)
 
 
-def _caller_for_count(parsed: Parsed, model: str | None, rules: Rules) -> Caller:
+def _caller_for_count(parsed: Parsed, model: str | None, policy: Policy) -> Caller:
     """Tell the counter whose prompts these are, and how far it need count."""
     route, request = parsed.route, parsed.request
-    cap, total_cap = rules.caps(request.cap)
+    cap, total_cap = policy.caps(request.cap)
     count_limit = min(cap, max(route.server.longest_model_len, _ALWAYS_COUNTED))
     total_count_limit = total_cap
     if request.caller.needs_true_size:

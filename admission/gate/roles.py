@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from admission.config.rules import Rules
+from admission.config.policy import Policy
 from admission.core.endpoint import Endpoint
 from admission.core.errors import Refusal
 from admission.core.jsonbody import encode
@@ -17,12 +17,12 @@ from admission.gate.unread import find_unread
 DEVELOPER_AS_SYSTEM = "developer-as-system"
 
 
-async def with_developer_as_system(parsed: Parsed, rules: Rules) -> Parsed | None:
+async def with_developer_as_system(parsed: Parsed, policy: Policy) -> Parsed | None:
     """Give the request with its roles changed, or None if it is to stay as it is.
 
     This is settled before the count is finished, since on Ollama a count runs the model.
     """
-    is_asked_for = rules.settings.developer_as_system and not rules.settings.shadow
+    is_asked_for = policy.settings.developer_as_system and not policy.settings.shadow
     if not is_asked_for or parsed.prompts is None:
         return None
     request = parsed.request
@@ -32,7 +32,7 @@ async def with_developer_as_system(parsed: Parsed, rules: Rules) -> Parsed | Non
                 return None
             body = await request.work_on_body(partial(_as_system, parsed.prompts.endpoint, request))
             changed_request = replace(request, body=body, needs_fingerprints=False)
-            changed = await parse_request(parsed.route, changed_request, rules)
+            changed = await parse_request(parsed.route, changed_request, policy)
             if await _goes_unread(Place.SYSTEM, changed):
                 return None
             return changed
@@ -41,6 +41,8 @@ async def with_developer_as_system(parsed: Parsed, rules: Rules) -> Parsed | Non
 
 
 async def _goes_unread(place: Place, parsed: Parsed) -> bool:
+    # The model's template is not known yet, so this may go by an old one until the facts expire.
+    # That is safe, since the gate looks again afterwards.
     prompts = parsed.prompts
     if prompts is None or not any(place in skeleton.places for skeleton in prompts.skeletons):
         return False

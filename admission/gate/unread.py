@@ -50,5 +50,5 @@ async def _missing_markers(
 
 
 def _not_rendered(endpoint: Endpoint[Any], failure: Exception) -> Refusal:
-    why = f"the server does not render an outline of it, so what it reads is unknown ({failure})"
+    why = f"the server does not render a shortened copy, so what it reads is unknown ({failure})"
     return uncountable(endpoint.api.text_fields[0], why)

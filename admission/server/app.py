@@ -54,7 +54,7 @@ class App:
 
     @property
     def settings(self) -> Settings:
-        return self.gate.rules.settings
+        return self.gate.policy.settings
 
     def configure(self, settings: Settings) -> None:
         """Put new settings in force. If they are bad, it raises and changes nothing."""

@@ -58,7 +58,7 @@ class Auditor:
 
     def reason_to_withhold(self, exchange: Exchange, route: Route) -> Refusal | None:
         """Give the error for a reply whose usage suggests a cut."""
-        if self._gate.rules.settings.on_count_mismatch != "withhold":
+        if self._gate.policy.settings.on_count_mismatch != "withhold":
             return None
         audit = exchange.audit
         # A prompt that is longer than was counted may have been longer still before a cut.
@@ -79,7 +79,7 @@ class Auditor:
         count, counter = exchange.count, route.server.counter
         if counter is None:
             return None
-        if count.basis is Basis.LOCAL:
+        if count.basis is Basis.TRUSTED:
             # The usage may differ for some other reason, so only the server's count can decide.
             recount = await self._gate.recount(route, request)
             if recount.count and recount.count.total != count.total:

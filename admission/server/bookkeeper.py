@@ -24,7 +24,7 @@ class Bookkeeper:
         self.commands = 0
         self._requests = 0
         self._results = 0
-        # The line that was last made of the server and the rules, and those two.
+        # The line that was last made of the server and the settings, and those two.
         self._head: RunLine | None = None
         self._head_is_of: tuple[object, object] | None = None
         self.scribe = Scribe(path)
@@ -119,8 +119,8 @@ class Bookkeeper:
         return line
 
     def head(self) -> RunLine:
-        """Give the line that describes the server and the rules in force."""
-        in_force = self._gate.watch.state.server, self._gate.rules
+        """Give the line that describes the server and the settings in force."""
+        in_force = self._gate.watch.state.server, self._gate.policy
         if self._head is None or self._head_is_of != in_force:
             self._head = self._run_line()
             self._head_is_of = in_force
@@ -128,7 +128,7 @@ class Bookkeeper:
 
     def _run_line(self) -> RunLine:
         status = describe(self._gate)
-        clients = self._gate.rules.settings.clients
+        clients = self._gate.policy.settings.clients
         return {
             "version": VERSION,
             "type": "run",

@@ -112,7 +112,7 @@ class Pipeline:
         self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
     ) -> Request:
         headers = exchange.request.headers
-        brings_key = not self._gate.rules.settings.requires_key
+        brings_key = not self._gate.policy.settings.requires_key
         names = _SHOWN_WITH_A_COUNT + KEY_HEADERS if brings_key else _SHOWN_WITH_A_COUNT
         shown = {name: writable(headers[name]) for name in names if name in headers}
         if host := self._host_to_keep(exchange, route):
@@ -146,7 +146,7 @@ class Pipeline:
 
     def _host_to_keep(self, exchange: Exchange, route: Route) -> str | None:
         """A server on loopback may judge `Host` to keep web pages out. A key does that too."""
-        if not route.server.judges_host or self._gate.rules.settings.requires_key:
+        if not route.server.judges_host or self._gate.policy.settings.requires_key:
             return None
         host = exchange.request.headers.get("Host")
         if host and isinstance(route.origin, str) and is_loopback(route.origin):

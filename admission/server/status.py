@@ -21,7 +21,7 @@ _SHOWN_SETTINGS = (
 
 def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
     """Describe the proxy as one client meets it."""
-    settings = gate.rules.settings
+    settings = gate.policy.settings
     state = gate.watch.state
     server = state.server
     models = {
@@ -54,8 +54,8 @@ def _counting(server: Server) -> JsonObject | None:
 
 def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]]:
     """Give each limit's value, and where that came from."""
-    settings = gate.rules.settings
-    hardware = gate.rules.hardware
+    settings = gate.policy.settings
+    hardware = gate.policy.hardware
     server = gate.watch.state.server
 
     def setting(name: str) -> tuple[object, str]:
@@ -66,7 +66,7 @@ def _limits(gate: Gate, clients_cap: Cap | None) -> dict[str, tuple[object, str]
     max_model_len = setting("max_model_len")
     if _least(server.model_len, settings.max_model_len) != settings.max_model_len:
         max_model_len = server.model_len, server.title
-    excess_max_tokens = gate.rules.excess_max_tokens(server.slides)
+    excess_max_tokens = gate.policy.excess_max_tokens(server.slides)
     shapes = [shape._asdict() for shape in hardware.shapes]
     return {
         "cap": cap,

@@ -4,7 +4,7 @@ from admission.core.limits import UNLIMITED
 
 def test_only_the_total_confirms_an_exact_count():
     assert Count.of([3, 4], Basis.SERVER) == Count((3, 4), 7, range(7, 8), Basis.SERVER)
-    assert Count.of([3, 4], Basis.LOCAL, total=5) == Count((3, 4), 5, range(5, 6), Basis.LOCAL)
+    assert Count.of([3, 4], Basis.TRUSTED, total=5) == Count((3, 4), 5, range(5, 6), Basis.TRUSTED)
 
 
 def test_a_count_of_no_prompt_is_false():

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from admission.config.rules import Rules
+from admission.config.policy import Policy
 from admission.config.sources import load_settings
 from admission.core.limits import Window
 from tests.contract.requests import request_for
@@ -62,7 +62,7 @@ async def test_the_limits_say_which_rule_is_in_force(serve, server, vllm):
 
 
 def test_a_long_context_keeps_no_more_than_2048_tokens_free():
-    assert Rules(load_settings({})).limits(Window(131072), slides=True).min_output == 2048
+    assert Policy(load_settings({})).limits(Window(131072), slides=True).min_output == 2048
 
 
 @pytest.mark.parametrize("make", [Ollama, LlamaCpp, partial(LlamaCpp, build=5649)])

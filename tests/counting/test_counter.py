@@ -46,7 +46,7 @@ async def local_state(proxy):
 
 
 async def calls_to_count(proxy, vllm, path, body):
-    """The calls for a request whose form has had its trial."""
+    """The calls for a request whose form has had its crosscheck."""
     await proxy.verdict(path, body)
     vllm.seen.clear()
     assert (await proxy.post(f"/admission/check{path}", body)).json["admit"]

@@ -1,13 +1,15 @@
 """The first chat of each form is counted both ways, and the form is trusted if the two agree."""
 
 import pytest
+from aiohttp import web
 
 from admission.counting.forms import form_of, is_plain
 from admission.counting.prompts import Chat
+from admission.counting.samples import TEXTS
 from admission.testing.simulator import MODEL
 from tests.standins.vllm import Vllm
 from tests.support import agents
-from tests.support.inprocess import run
+from tests.support.inprocess import run, soon
 from tests.support.requests import CHAT, CHAT_OVERHEAD, chat
 from tests.support.servers import tokenizer, words
 from tests.support.unread import JINJA, said, talk
@@ -63,15 +65,15 @@ def test_only_roles_and_texts_are_plain(request_, expected):
     assert is_plain(Chat(request_)) is expected
 
 
-async def test_a_trial_is_one_small_call_however_long_the_chat(serve, vllm):
+async def test_a_crosscheck_is_one_small_call_however_long_the_chat(serve, vllm):
     proxy = await serve(vllm, *LOCAL)
     vllm.seen.clear()
     for size in 8000, 7000:
         assert (await proxy.verdict(CHAT, chat(words(size))))[
             "total_tokens"
         ] == size + CHAT_OVERHEAD
-    (trial,) = [seen for seen in vllm.counted() if b"zq0qz" not in seen.body]
-    assert len(trial.body) < 500
+    (crosscheck,) = [seen for seen in vllm.counted() if b"zq0qz" not in seen.body]
+    assert len(crosscheck.body) < 500
     assert "chat" in (await proxy.limits())["counting"]["local"]["used_for"]
 
 
@@ -87,7 +89,7 @@ async def test_only_the_form_that_differs_goes_to_the_server(serve, start):
         assert len(server.counted()) == calls
 
 
-async def test_a_template_that_takes_parts_is_found_by_its_trial(serve, start, tmp_path):
+async def test_a_template_that_takes_parts_is_found_by_its_crosscheck(serve, start, tmp_path):
     tokenizer(MODEL).save_pretrained(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(JINJA["first part"])
     server = start.server(Vllm(8192, JINJA["first part"]))
@@ -123,3 +125,24 @@ async def test_a_model_with_other_weights_is_never_counted_locally(serve, vllm):
 def test_doctor_says_when_chats_go_to_the_server(start):
     server = start.server(Vllm(8192, JINJA["two roles"]))
     assert "/tokenize will count the chats" in run("doctor", *server.flags, *LOCAL).stdout
+
+
+async def test_a_comparison_that_the_server_refused_is_no_disagreement(serve, start):
+    async def local():
+        return (await proxy.limits())["counting"]["local"]
+
+    async def refuse_special_texts(request):
+        if (await request.json()).get("prompt") == TEXTS[1]:
+            return web.json_response({"error": {"message": "No such model."}}, status=404)
+        return await server.handle(request)
+
+    async def is_in_use():
+        return (await local())["in_use"]
+
+    server = start.vllm()
+    server.instead["/tokenize"] = refuse_special_texts
+    proxy = await serve(server, "--tokenizer", MODEL)
+    assert ((await local())["in_use"], (await local())["disagreement"]) == (False, None)
+    server.instead.clear()
+    proxy.gate.watch.forget()
+    await soon(is_in_use)

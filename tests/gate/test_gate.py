@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from admission.apis.common import MESSAGES
+from admission.apis.common import HELPERS, MESSAGES
 from admission.apis.fingerprint import fingerprints, of_bytes
 from admission.core import jsonbody
 from admission.core.count import Basis, Count, Slack
-from admission.core.endpoint import Cuts
+from admission.core.endpoint import Cuts, PendingCount
 from admission.core.errors import Code, Refusal, count_failed, invalid, not_ready
 from admission.core.inputs import Truncation
 from admission.core.job import Caller
-from admission.core.limits import UNLIMITED, Window
+from admission.core.limits import UNLIMITED, InputLimit, Window
 from admission.core.output import OutputAsk
+from admission.core.server import rows
+from admission.core.states import Lost
 from admission.core.unread import Place
 from admission.core.verdict import Verdict
 from admission.counting.calls import TooLongToCount
@@ -84,7 +86,7 @@ async def test_the_servers_own_rule_comes_before_the_length(judge, endpoint):
     [
         ((500,), {}, {}, "it has 500"),
         ((1, 500), {}, {}, "`messages[1]` has 500"),
-        ((1, 500), {"total_param": "questions"}, {}, "it has 500"),
+        ((1, 500), {"total_cap_param": "questions"}, {}, "it has 500"),
         ((1, 500), {}, {"name_of_longest": "query"}, "`query` has 500"),
     ],
 )
@@ -99,7 +101,7 @@ async def test_the_longest_of_several_prompts_is_named(
 async def test_the_total_cap_binds_only_a_job_that_names_a_field_for_it(judge, endpoint):
     endpoint.measured = {"count": counted(60, 60)}
     assert (await judge(chat_of(), "--total-cap", 119)).refusal is None
-    endpoint.job = {"total_param": "questions"}
+    endpoint.job = {"total_cap_param": "questions"}
     refusal = (await judge(chat_of(), "--total-cap", 119)).refusal
     assert (refusal.param, refusal.over) == ("questions", 1)
 
@@ -148,8 +150,8 @@ async def test_switches_are_turned_off_and_named(judge, endpoint, cuts, may_cut)
 @pytest.mark.parametrize(
     ("ask", "flags", "kept"),
     [
-        (OutputAsk("max_tokens", 30, unset_means=16), (), 70),
-        (OutputAsk("max_tokens", None, unset_means=16), (), 84),
+        (OutputAsk("max_tokens", 30, unset_means=16), (), 69),
+        (OutputAsk("max_tokens", None, unset_means=16), (), 83),
         (OutputAsk("max_tokens", None), (), None),
         (None, (), None),
         (OutputAsk("max_tokens", None, unset_means=16), ("--default-max-tokens", 1), None),
@@ -158,9 +160,11 @@ async def test_switches_are_turned_off_and_named(judge, endpoint, cuts, may_cut)
 async def test_a_switch_that_makes_room_for_the_output_goes_by_the_limit_in_force(
     judge, endpoint, ask, flags, kept
 ):
-    size = 99 if ask else 100
     endpoint.job = {"output": ask, "truncation": Truncation("switch", -1)}
-    endpoint.measured = {"window": Window(100, cuts_for_output=True), "count": counted(1, size)}
+    window = Window(200, InputLimit(99, "the input limit"), cuts_for_output=True)
+    if flags:
+        window = Window(100, cuts_for_output=True)  # the limit of 1 then just fits
+    endpoint.measured = {"window": window, "count": counted(1, 99)}
     refusal = (await judge(chat_of(), *flags)).refusal
     if kept is None:
         assert refusal is None
@@ -222,7 +226,7 @@ async def test_each_conversation_of_a_batch_is_looked_into(judge, endpoint):
 async def test_a_skeleton_that_is_rejected_lets_nothing_through(judge, endpoint, fault):
     endpoint.faults = {"show": fault}
     assert (await judge(chat_of())).refusal.message == (
-        "`messages` cannot be counted: the server does not render an outline of it, "
+        "`messages` cannot be counted: the server does not render a shortened copy, "
         f"so what it reads is unknown ({fault})."
     )
 
@@ -378,6 +382,7 @@ async def test_roles_stay_unless_a_change_is_asked_for_and_helps(
 
 async def test_with_no_developer_message_nothing_is_rendered_before_the_count(judge, endpoint):
     assert (await judge(chat_of(500), AS_SYSTEM)).refusal
+    assert len(endpoint.callers["count"]) == 1
     assert await judge({"messages": []}, AS_SYSTEM) == Verdict()
     assert endpoint.callers["show"] == []
 
@@ -393,3 +398,29 @@ async def test_a_recount_asks_the_server_and_judges_only_the_size(gate_with, end
     too_long = await recount(chat_of(100))
     assert (too_long.refusal.over, too_long.count) == (1, counted(100))
     assert (await recount(b"not JSON")).refusal.code is Code.INVALID_REQUEST
+
+
+async def test_a_recount_that_fails_is_a_refusal_with_no_count(gate_with, endpoint):
+    async def fail():
+        raise count_failed("it is down")
+
+    endpoint.count = lambda job, caller: PendingCount(0, fail)
+    verdict = await (await gate_with()).recount(endpoint.route(), request_of(chat_of()))
+    assert (verdict.refusal.code, bool(verdict.count)) == (Code.COUNT_FAILED, False)
+
+
+async def test_the_settings_reach_the_client_and_the_router(gate_with, endpoint):
+    flags = "--upstream", "http://127.0.0.1:1", "--upstream-timeout", 7, "--upstream-api-key", "k"
+    gate = await gate_with(*flags, "--strict-routes", "--pass", "/open")
+    assert (gate.site.client.timeout, gate.site.client.credentials) == (
+        7,
+        {"Authorization": "Bearer k"},
+    )
+    gate.watch.apply(endpoint.route(routes=rows(endpoint, *HELPERS)).server)
+    assert gate.route("POST", "/v1/chat/completions").endpoint is endpoint
+    assert gate.route("POST", "/tokenize").barrier.code is Code.ROUTE_NOT_GUARDED
+    assert gate.route("POST", "/open").barrier is None
+    assert gate.route("GET", "/page").origin == "http://127.0.0.1:1"
+    gate.watch.apply(Lost("it is down"))
+    assert gate.route("GET", "/page", has_body=False).barrier is None
+    assert gate.route("GET", "/page").barrier.code is Code.NOT_READY

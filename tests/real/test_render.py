@@ -52,7 +52,7 @@ def rendered_length(server, path, body):
 
 
 @pytest.mark.parametrize("case", agents.RENDERED.values(), ids=agents.RENDERED)
-def test_an_agents_history_passes_its_trial(proxies, case):
+def test_an_agents_history_passes_its_crosscheck(proxies, case):
     path, body, _ = case
     verdict(proxies[1], path, body)
     local = proxies[1].get("/admission/limits").json["counting"]["local"]

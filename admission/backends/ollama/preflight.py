@@ -1,7 +1,7 @@
 """Count on Ollama with a *preflight*: a trial run of the request itself.
 
-Ollama has no route that counts. So the proxy sends it the request first with two changes: cutting
-is off, and only one token is to be generated. Then one of two things happens:
+Ollama has no route that counts. So the proxy first sends it the request with cutting off, no
+stream, and only one token of output (`as_preflight`). Then one of two things happens:
 
     It answers    The reply's `prompt_eval_count` is the count. The model keeps the prompt in its
                   cache, so the real request that follows does not read it again.
@@ -11,6 +11,8 @@ is off, and only one token is to be generated. Then one of two things happens:
 The context length is read after the trial run, since only a loaded model has one (models.py).
 Preflights for one model take turns, so that none empties the cache for another (turns.py).
 For an embedding the trial run is the whole work, and its result is the answer (embeddings.py).
+For a model that could not reuse its cache otherwise, the trial run stops one token short
+(`_run_all_but_the_last_token`).
 """
 
 import re
@@ -27,7 +29,7 @@ from admission.core.count import Basis, Count
 from admission.core.endpoint import Measurement
 from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, encode, merged
-from admission.core.limits import InputLimit, Window
+from admission.core.limits import UNLIMITED, InputLimit, Window
 from admission.counting.calls import CALLS_AT_ONCE, map_bounded
 
 # A request with only these loads the model, and runs nothing.
@@ -144,8 +146,10 @@ class Preflight:
             size = await size_of(self._prompts[too_long.index], runner)
         if size < window.model_len:
             return self._measure_with_no_size(runner, too_long.index, window)
-        count = Count.lower_bound(size, too_long.index)
-        return Measurement(replace(count, basis=Basis.SERVER), window)
+        # This prompt's size is known exactly. Those before it were not noted, and stand as 0.
+        sizes = [0] * too_long.index + [size]
+        count = replace(Count.of(sizes, Basis.SERVER), usage_range=range(size, UNLIMITED))
+        return Measurement(count, window)
 
     def _measure_with_no_size(self, runner: Runner, index: int, window: Window) -> Measurement:
         """All that is known is that the prompt does not fit."""

@@ -61,7 +61,7 @@ def _job(body: JsonObject, shim: Shim) -> Job[Decision]:
         "input",
         model=shim.health.model,
         generates_one_token=True,
-        total_param="questions",
+        total_cap_param="questions",
     )
 
 

@@ -9,7 +9,7 @@ _ANSWERS_SHARE = 16
 _ENOUGH_FOR_AN_ANSWER = 2048
 
 
-class Rules:
+class Policy:
     """The settings in force, in the form that the gate needs."""
 
     def __init__(self, settings: Settings) -> None:
@@ -19,8 +19,8 @@ class Rules:
 
     def caps(self, clients_cap: Cap | None = None) -> tuple[int, int]:
         """The cap and the total cap, for a client that may have a cap of its own."""
-        given = clients_cap or self.settings.cap
-        cap = UNLIMITED if given == "auto" else given
+        setting = clients_cap or self.settings.cap
+        cap = UNLIMITED if setting == "auto" else setting
         return cap, self.settings.total_cap or cap
 
     def excess_max_tokens(self, slides: bool) -> str:
