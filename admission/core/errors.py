@@ -49,6 +49,7 @@ _FIXED_STATUS = {
     Code.NOT_READY: 503,
     Code.UPSTREAM_TIMEOUT: 504,
 }
+_THE_MODELS = "This model's"
 
 
 class Excess(NamedTuple):
@@ -58,6 +59,8 @@ class Excess(NamedTuple):
     detail: str
     # A sentence on what would make it fit.
     advice: str = ""
+    # The limit is one that the operator set, and not the server's.
+    is_over_a_cap: bool = False
 
 
 class BadSetting(Exception):
@@ -169,24 +172,25 @@ def not_ready(why: str) -> Refusal:
     return Refusal(Code.NOT_READY, why)
 
 
-def overflow_message(limit: int, detail: str) -> str:
+def overflow_message(limit: int, detail: str, whose: str = _THE_MODELS) -> str:
     """Word an overflow with the phrases on which clients shorten their history.
 
     LiteLLM, LangChain and the coding agents each match a different one, and none allows a
     separator in the number. No other message may use them.
     """
     return (
-        f"This model's maximum context length is {limit} tokens, and the prompt is too long: "
+        f"{whose} maximum context length is {limit} tokens, and the prompt is too long: "
         f"{detail}, so it exceeds the context window. "
         "Please reduce the length of the input."
     )
 
 
-def overflow(limit: int, over: int, detail: str, param: str | None, advice: str = "") -> Refusal:
+def overflow(limit: int, excess: Excess, param: str | None, whose: str = _THE_MODELS) -> Refusal:
+    """Make the refusal for length. `whose` opens its message, and says whose limit it is."""
     return Refusal(
         Code.CONTEXT_LENGTH_EXCEEDED,
-        f"{overflow_message(limit, detail)} {advice}".rstrip(),
+        f"{overflow_message(limit, excess.detail, whose)} {excess.advice}".rstrip(),
         param=param,
         limit=limit,
-        excess=Excess(over, detail, advice),
+        excess=excess,
     )

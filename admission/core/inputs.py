@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from admission.core.count import Count
-from admission.core.errors import Code, Refusal, invalid, overflow
+from admission.core.errors import Code, Excess, Refusal, invalid, overflow
 from admission.core.limits import MAX_PROMPTS, Limits
 
 # Told which side to cut, vLLM first slices a text to the model's length times its vocabulary's
@@ -19,6 +19,7 @@ class Ceiling(NamedTuple):
     # The number that the operator knows this limit by.
     limit: int
     name: str
+    is_a_cap: bool = False
 
 
 def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
@@ -26,7 +27,7 @@ def ceiling(limits: Limits, *, generates: bool, margin: int = 0) -> Ceiling:
     tightest = min(_servers_ceilings(limits, generates))
     longest_prompt = tightest.longest_prompt - margin
     if limits.cap <= longest_prompt:
-        return Ceiling(limits.cap, limits.cap, limits.cap_name)
+        return Ceiling(limits.cap, limits.cap, limits.cap_name, is_a_cap=True)
     name = tightest.name
     if margin:
         name += f", less {margin} for an unconfirmed count"
@@ -73,7 +74,7 @@ def check_length(
         f"where {allowed.longest_prompt} fit ({allowed.name})"
     )
     advice = advice_for(count.longest + least_output, limits)
-    raise overflow(allowed.limit, over, detail, param, advice)
+    raise overflow(allowed.limit, Excess(over, detail, advice, allowed.is_a_cap), param)
 
 
 def _verb_for(count: Count) -> str:
@@ -102,7 +103,8 @@ def check_total(count: Count, limits: Limits, param: str) -> None:
             f"the state and all its questions {verb} {count.total} tokens "
             f"where {limits.total_cap} fit (the total cap, which --total-cap sets)"
         )
-        raise overflow(limits.total_cap, count.total - limits.total_cap, detail, param)
+        excess = Excess(count.total - limits.total_cap, detail, is_over_a_cap=True)
+        raise overflow(limits.total_cap, excess, param)
 
 
 def check_prompt_count(prompts: int, param: str, limit: int = MAX_PROMPTS) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from admission.core.count import Count
-from admission.core.errors import Code, Refusal, overflow, overflow_message
+from admission.core.errors import Code, Excess, Refusal, overflow, overflow_message
 from admission.core.inputs import advice_for
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED, Limits
@@ -149,4 +149,5 @@ def _too_little_left(count: Count, available: int, least: int, limits: Limits) -
     needed = count.longest + least
     if limits.window.generates_twice:
         needed = limits.model_len + 2 * (least - available)
-    return overflow(limits.model_len, least - available, detail, None, advice_for(needed, limits))
+    excess = Excess(least - available, detail, advice_for(needed, limits))
+    return overflow(limits.model_len, excess, None)

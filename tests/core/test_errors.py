@@ -12,7 +12,7 @@ def test_the_status():
     def status(refusal):
         return refusal.status(too_long=499, invalid=498)
 
-    assert status(errors.overflow(9, 1, "", None)) == 499
+    assert status(errors.overflow(9, errors.Excess(1, ""), None)) == 499
     assert status(invalid("")) == 498
     assert status(Refusal(Code.INVALID_REQUEST, "", server_status=404)) == 404
     assert status(uncountable("a", "")) == 422
@@ -41,7 +41,7 @@ def test_the_status():
         ),
         (
             errors.overflow,
-            [9, 1, "it has 10", "a"],
+            [9, Excess(1, "it has 10"), "a"],
             Code.CONTEXT_LENGTH_EXCEEDED,
             "This model's maximum context length is 9 tokens, and the prompt is too long: it has "
             "10, so it exceeds the context window. Please reduce the length of the input.",
@@ -54,7 +54,7 @@ def test_the_words(make, arguments, code, message):
 
 
 def test_an_overflow_keeps_its_figures_and_ends_with_its_advice():
-    refusal = errors.overflow(9, 1, "it has 10", "a", "Do this.")
+    refusal = errors.overflow(9, errors.Excess(1, "it has 10", "Do this."), "a")
     assert (refusal.param, refusal.limit) == ("a", 9)
     assert refusal.excess == Excess(1, "it has 10", "Do this.")
     assert refusal.message.endswith("of the input. Do this.")

@@ -46,12 +46,13 @@ def count_of(*lengths, **fields):
     ],
 )
 def test_the_tightest_limit_is_the_ceiling(changes, generates, expected):
-    assert ceiling(replace(LIMITS, **changes), generates=generates) == expected
+    is_a_cap = "cap" in expected[2]
+    assert ceiling(replace(LIMITS, **changes), generates=generates) == (*expected, is_a_cap)
 
 
 def test_a_margin_is_kept_below_the_servers_limit_and_not_below_the_cap():
     name = "the model length, less 8 for an unconfirmed count"
-    assert ceiling(LIMITS, generates=False, margin=8) == (92, 100, name)
+    assert ceiling(LIMITS, generates=False, margin=8) == (92, 100, name, False)
     assert ceiling(replace(LIMITS, cap=92), generates=False, margin=8).longest_prompt == 92
 
 

@@ -1,7 +1,7 @@
 """A verdict's summary, and the refusal of unread text."""
 
 from admission.core.count import Basis, Count
-from admission.core.errors import Code, overflow
+from admission.core.errors import Code, Excess, overflow
 from admission.core.output import OutputLimit
 from admission.core.unread import Place, Unread, check_unread, places
 from admission.core.verdict import Verdict
@@ -24,7 +24,7 @@ def test_the_summary_of_an_admitted_request():
 
 
 def test_the_summary_of_a_refused_request():
-    refusal = overflow(9, 2, "it has 11", None)
+    refusal = overflow(9, Excess(2, "it has 11"), None)
     known = {"code": "context_length_exceeded", "limit": 9, "over": 2, "message": refusal.message}
     assert Verdict(refusal).summary() == {"admit": False, **NOTHING, **known, "unread": []}
 

@@ -3,8 +3,8 @@
 import json
 from functools import partial
 
+from admission.apis.decisions import SYSTEM_ONE
 from admission.apis.replies import usage_in
-from admission.backends.shim.decisions import SYSTEM_ONE
 from admission.backends.shim.rendering import Decision, Shim
 from admission.core.count import Basis, Count, Slack
 from admission.core.errors import Refusal, not_ready, uncountable

@@ -1,12 +1,8 @@
 """The shim's /v1/systemone, and OpenAI's /v1/decisions, which the shim maps onto it."""
 
 import json
-from dataclasses import replace
 
-from admission.apis import envelopes
 from admission.backends.shim.rendering import Decision, Shim
-from admission.core.api import Api
-from admission.core.count import Count
 from admission.core.errors import Code, Refusal, invalid, uncountable
 from admission.core.inputs import check_prompt_count
 from admission.core.job import Job
@@ -63,58 +59,3 @@ def _job(body: JsonObject, shim: Shim) -> Job[Decision]:
         generates_one_token=True,
         total_cap_param="questions",
     )
-
-
-def _envelope(refusal: Refusal, status: int, count: Count) -> JsonObject:
-    if refusal.code is not Code.CONTEXT_LENGTH_EXCEEDED or not count:
-        detail = {"error_type": refusal.code.value, "message": refusal.message}
-        return {"error": f"admission: {refusal.message}", "detail": detail}
-    line = (
-        f"admission: {count.longest} max-prompt / {count.total} total tokens "
-        f"against the {refusal.limit}-token seat limit; refused, not trimmed"
-    )
-    if refusal.excess and refusal.param != "questions":
-        # The shim measures in its own way, so these numbers alone may mislead.
-        apparent_excess = count.longest - (refusal.limit or 0)
-        numbers_explain_it = 0 < apparent_excess <= refusal.excess.tokens
-        if not numbers_explain_it:
-            line += f" ({refusal.excess.detail})"
-    return {
-        "error": line,
-        **_counts(count),
-        "cap": refusal.limit,
-        # TypeSafe's clients match this name.
-        "detail": {"error_type": "max_tokens_exceeded", "message": refusal.message},
-    }
-
-
-def _add_counts(payload: bytes, count: Count) -> bytes:
-    return json.dumps({**json.loads(payload), "_admission": _counts(count)}).encode()
-
-
-def _counts(count: Count) -> JsonObject:
-    return {"max_prompt_tokens": count.longest, "shim_accounted_total": count.total}
-
-
-SYSTEM_ONE = Api(
-    "/v1/systemone",
-    _envelope,
-    ("/v1/systemone*",),
-    text_fields=("state", "questions", "images"),
-    answer_keys=("answers",),
-    add_counts=_add_counts,
-    invalid_status=422,
-    advice_if_closed="Decisions are counted with --shim. ",
-    id_headers=("X-TypeSafe-Request-Id",),  # typesafe-sdk raises without it
-    sample={"state": "Hi", "questions": {"polite": {"type": "noul"}}},
-)
-ALPHA = replace(SYSTEM_ONE, name="/api/alpha/decisions", patterns=("/api/alpha/decisions*",))
-OPENAI_DECISIONS = replace(
-    SYSTEM_ONE,
-    name="/v1/decisions",
-    envelope=envelopes.openai,
-    patterns=("/v1/decisions*",),
-    text_fields=("input", "questions"),
-    add_counts=None,
-    sample=None,
-)

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 
 from admission.apis.common import HELPERS, OTHER
+from admission.apis.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
 from admission.backends.probe import Absent, Kind, Look, Site, as_event, stand_in
 from admission.backends.shim.counting import test_a_decision
-from admission.backends.shim.decisions import ALPHA, OPENAI_DECISIONS, SYSTEM_ONE
 from admission.backends.shim.endpoints import (
     DecisionEndpoint,
     OpenAiDecisionEndpoint,

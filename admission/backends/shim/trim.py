@@ -6,13 +6,16 @@ record, so it is made only for a prompt that comes near the limit.
 
 from admission.backends.shim.rendering import Decision, Shim
 from admission.core.count import Count
-from admission.core.errors import Code, Refusal, overflow
+from admission.core.errors import Code, Excess, Refusal, overflow
 from admission.core.jsonbody import JsonObject, object_or_empty
 from admission.counting.prefix import count_fan
 from admission.counting.prompts import Encode
 
 # Tokenized alone, a record can differ from the same text in a prompt by a few tokens at each end.
 _SEAM_TOKENS = 64
+# These open a refusal's message. Neither limit is the model's context length.
+_FOR_A_STATE = "For a state, the shim's"
+_FOR_A_PROMPT = "The shim's"
 
 
 def record_limit(shim: Shim) -> int | None:
@@ -48,7 +51,7 @@ async def refusal_if_it_would_cut(
     record = len(ids)
     if most_record is not None and record > most_record:
         detail = f"its state has {record} tokens, and the shim would cut all over {most_record}"
-        return overflow(most_record, record - most_record, detail, "input")
+        return overflow(most_record, Excess(record - most_record, detail), "input", _FOR_A_STATE)
     if most_context is None or not is_near_context_limit:
         return None
 
@@ -59,7 +62,7 @@ async def refusal_if_it_would_cut(
         return None
     with_images = f", {set_aside} of them set aside for images" if set_aside else ""
     detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
-    return overflow(most_context, needed - most_context, detail, "input")
+    return overflow(most_context, Excess(needed - most_context, detail), "input", _FOR_A_PROMPT)
 
 
 def check_not_cut(shim: Shim, count: Count, payload: bytes) -> None:
@@ -73,7 +76,7 @@ def check_not_cut(shim: Shim, count: Count, payload: bytes) -> None:
     detail = (
         "the shim cut it sooner than expected (see --shim-context-slack); its answer is withheld"
     )
-    raise overflow(min(limits, default=count.longest), 0, detail, "input")
+    raise overflow(min(limits, default=count.longest), Excess(0, detail), "input", _FOR_A_PROMPT)
 
 
 def _reports_a_cut(reply: JsonObject, count: Count) -> bool:

@@ -128,8 +128,22 @@ async def test_the_cap_and_the_total_pass_exactly_at_their_value(serve, proxy, s
 async def test_the_shims_limit_is_named_when_it_is_the_one_that_trips(proxy):
     for size in 301, 9000:
         assert (await proxy.post(SYSTEM_ONE, decision(words(size)))).json["cap"] == 300
-    error = (await proxy.post(SYSTEM_ONE, decision(words(301)))).json["error"]
-    assert "(its state has 301 tokens" in error
+    reply = await proxy.post(SYSTEM_ONE, decision(words(301)))
+    assert reply.json["error"] == (
+        f"admission: {reply.longest} max-prompt / {reply.total} total tokens; "
+        "its state has 301 tokens, and the shim would cut all over 300; refused, not trimmed"
+    )
+    assert reply.message.startswith("For a state, the shim's maximum context length is 300 tokens")
+    assert "prompt is too long" in reply.message
+    assert "exceeds the context window" in reply.message
+
+
+async def test_a_prompt_of_just_the_models_length_is_told_that_an_answer_needs_room(serve, start):
+    proxy = await serve(start.shim(start.vllm(400), prompt={"max_state_tokens": 0}))
+    around = (await proxy.post(SYSTEM_ONE, decision(words(1)))).longest - 1
+    error = (await proxy.post(SYSTEM_ONE, decision(words(400 - around)))).json["error"]
+    assert "400 tokens where 399 fit (the model length less one token of output)" in error
+    assert "seat limit" not in error
 
 
 async def test_the_record_is_tokenized_once_however_many_questions(serve, start, vllm):
