@@ -14,7 +14,7 @@ from admission.apis.common import CHAT
 from admission.apis.replies import ReplyScanner
 from admission.apis.skeleton import skeletons
 from admission.core.errors import BadSetting, Refusal
-from admission.core.job import Allowance
+from admission.core.job import ExpansionLimit
 from admission.core.jsonbody import parse_object
 from admission.proof.datasets import samples
 from admission.proof.datasets.datafile import Layout, open_data
@@ -67,7 +67,7 @@ def test_bodies(raw):
     with contextlib.suppress(Refusal):
         body = parse_object(raw)
         assert len(fingerprint.fingerprints(body, FIELDS)) == len(wordings(body, FIELDS))
-        for skeleton in skeletons(body, FIELDS[:5], Allowance()):
+        for skeleton in skeletons(body, FIELDS[:5], ExpansionLimit()):
             assert len(skeleton.unread(skeleton.missing_from(""))) >= skeleton.marker_count
 
 

@@ -9,7 +9,8 @@ or by the template of --tokenizer:
     rendered   "User: zq1qz Assistant:"
 
 Marker 0 did not come out, so the system message is unread. Equal texts share a marker, since a
-text that is read anywhere is not lost.
+text that is read anywhere is not lost. Not every unread text is refused: `_Needs` says which are a
+loss, and --allow-unread can accept those.
 
 The method rests on a template choosing what to print by a request's structure, and not by its
 words. So two requests with the same structure, and the same texts equal, have one skeleton, and
@@ -29,7 +30,7 @@ from typing import Any, NamedTuple
 from admission.apis.fields import FIELDS, are_several, places_of_texts
 from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk
 from admission.core.errors import invalid
-from admission.core.job import Allowance
+from admission.core.job import ExpansionLimit
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import MAX_TEXTS
 from admission.core.unread import Place, Unread
@@ -38,8 +39,9 @@ from admission.core.unread import Place, Unread
 _MARKER = re.compile(r"zq(\d{1,9})qz")
 _BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
 
+# Beside a batch of conversations, these hold texts that go with every one of them.
 _SHARED_FIELDS = {name for name, field in FIELDS.items() if field.may_stray}
-# These shape no prompt, and would make every request's skeleton a new one.
+# These have no bearing on which texts are printed, and would make every skeleton a new one.
 _SAMPLING = re.compile(
     r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
     r"|user|\w*metadata|\w+_id|prompt_cache_key|cache_salt|context|logit_bias"
@@ -108,7 +110,9 @@ class Skeleton:
         return spelled[:200]
 
 
-def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> Iterator[Skeleton]:
+def skeletons(
+    body: JsonObject, fields: Sequence[str], expansion_limit: ExpansionLimit
+) -> Iterator[Skeleton]:
     """Make one skeleton for each conversation, so that those of one shape are rendered once."""
     batch_field = _batch_field(body, fields)
     if batch_field is None:
@@ -123,7 +127,7 @@ def skeletons(body: JsonObject, fields: Sequence[str], allowance: Allowance) -> 
     for index, conversation in enumerate(body[batch_field]):
         rest = body if index == 0 else without_shared
         skeleton = _make_skeleton(rest | {batch_field: [conversation]}, fields, index)
-        allowance.spend(len(skeleton.payload))
+        expansion_limit.spend(len(skeleton.payload))
         yield skeleton
 
 

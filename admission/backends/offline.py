@@ -24,7 +24,7 @@ from admission.core.job import Caller, Job, Reader
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.server import Server, rows
-from admission.counting.localcounter import LocalCounter
+from admission.counting.estimatingcounter import EstimatingCounter
 from admission.counting.prompts import Prompt
 from admission.counting.readers import chat, cohere, messages, pooling, responses, scoring
 from admission.counting.readers.scoring import Scoring
@@ -103,7 +103,7 @@ def without_a_server(site: Site) -> Server:
     settings = site.settings
     identity = Identity("offline", site.engine, None)
     model_len = settings.max_model_len or UNLIMITED
-    counter = LocalCounter(site.tokenizer)
+    counter = EstimatingCounter(site.tokenizer)
     shared = Shared(site, identity, Cuts.NEVER, Tokenizing(counter, windows({}, model_len)))
     routes = rows(*_endpoints(shared, site.tokenizer.pair_tokens))
     server = Server(

@@ -131,4 +131,4 @@ class Endpoint(ABC, Generic[Prompt]):
         if Cuts.UNASKED in self.cuts:
             return True
         # The switches are taken away, but a release that is not known here may have another.
-        return Cuts.ON_A_SWITCH in self.cuts and bool(job.switches_off)
+        return Cuts.ON_A_SWITCH in self.cuts and bool(job.switches_to_disable)

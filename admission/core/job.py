@@ -31,11 +31,11 @@ class Job(Generic[Prompt_co]):
     truncation: Truncation | None = None
     # The `model` field, as it was given.
     model: Any = None
-    # Set where the server will render more or less than the prompts show.
+    # How far the usage may differ from the count, where the prompts are known only roughly.
     slack: Slack | None = None
     # The fields that would let the server cut, each with the value that forbids that. A field
     # whose value is None is to be left out.
-    switches_off: Mapping[str, object] = field(default_factory=dict)
+    switches_to_disable: Mapping[str, object] = field(default_factory=dict)
     # Each prompt is followed by a token of output, though the request has no limit to set.
     generates_one_token: bool = False
     # The total cap binds only a job that sets this, which is the field that its refusal names.
@@ -52,7 +52,7 @@ class Job(Generic[Prompt_co]):
 Reader = Callable[[JsonObject], Job[Other]]
 
 
-class Allowance:
+class ExpansionLimit:
     """How much a request may expand to, where a part of it is repeated for each of its prompts."""
 
     def __init__(self, request_bytes: int = UNLIMITED) -> None:
@@ -84,7 +84,7 @@ class Caller:
     is_client: bool = False
     # The bytes of the request.
     size: int = 0
-    allowance: Allowance = field(default_factory=Allowance)
+    expansion_limit: ExpansionLimit = field(default_factory=ExpansionLimit)
     cap: int = UNLIMITED
     # A prompt far beyond this many tokens gets a lower bound in place of its count.
     count_limit: int = UNLIMITED

@@ -11,8 +11,8 @@ first tries to show from that alone that the prompt cannot fit (see bound.py).
 
 This module has what the two counters share. `ServerCounter` is for a server that has /tokenize. On
 vLLM it also counts in this process, as far as trust.py allows, and its counts are exact either way.
-`LocalCounter` is for a server with no /tokenize. Nothing can confirm its counts beforehand, so they
-are estimates.
+`EstimatingCounter` is for a server with no /tokenize. Nothing can confirm its counts beforehand, so
+they are estimates.
 """
 
 from abc import ABC, abstractmethod
@@ -146,7 +146,7 @@ class Counter(ABC):
 
 def draft_locally(local: LocalTokenizer, rendered: Text, caller: Caller) -> Draft:
     """Tokenize a rendered prompt, or keep it for later if it may be huge."""
-    caller.allowance.spend(len(rendered.text))
+    caller.expansion_limit.spend(len(rendered.text))
     if not may_be_huge(len(rendered.text), caller.count_limit):
         return Draft(local.length(rendered), is_local=True)
     return Draft(

@@ -109,7 +109,7 @@ class ServerCounter(Counter):
 
     def _query(self, prompt: Text | Chat, caller: Caller) -> Query:
         query = self.remote.query(prompt, caller)
-        caller.allowance.spend(len(query.payload))
+        caller.expansion_limit.spend(len(query.payload))
         return query
 
     async def _finish_drafts(self, drafts: list[Draft], caller: Caller) -> Count:

@@ -5,13 +5,14 @@ times quicker, but it is right only if the tokenizer, the chat template and the 
 of a chat all match. None of that is listed here. It is measured:
 
 1. Text. A few awkward texts are tokenized both ways when the server is found. If any ids differ,
-   the local tokenizer is given up for that server. Otherwise the texts are compared again whenever
-   the server's facts expire.
+   the local tokenizer is given up for that server. If only the special tokens around a text
+   differ, the server counts the texts that get those. The comparison is repeated whenever the
+   server's facts expire.
 2. Chats. Chats with the same structure have the same *form* (see forms.py). The first of each form
    gets a *crosscheck*: it is counted both ways, with its long texts shortened so that this costs
    little. It is rendered here in each *style*, or way in which vLLM may prepare a chat. If one
    style agrees, chats of that form are counted in it until the fact expires. If none does, the
-   server counts them.
+   server counts them. It counts that first chat too, unless the style that agreed was the first.
 3. Replies. If a reply's usage differs from a local count, and the server's own count differs too,
    the auditor calls `give_up`. That lasts as long as the same models are served.
 """

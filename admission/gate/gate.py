@@ -33,7 +33,7 @@ from admission.core.unread import check_unread, places
 from admission.core.verdict import Scope, Verdict
 from admission.counting.local import LocalTokenizer
 from admission.gate.fitting import check_fit
-from admission.gate.parsing import Parsed, Prompts, parse_request
+from admission.gate.parsing import Parsed, PendingJob, parse_request
 from admission.gate.request import Request
 from admission.gate.roles import DEVELOPER_AS_SYSTEM, with_developer_as_system
 from admission.gate.unread import find_unread
@@ -71,38 +71,38 @@ class Gate:
         """Count a parsed request, and admit or refuse it."""
         with_new_roles = await with_developer_as_system(parsed, self.policy)
         parsed = with_new_roles or parsed
-        request, prompts = parsed.request, parsed.prompts
-        if prompts is None:
+        request, pending = parsed.request, parsed.pending
+        if pending is None:
             return Verdict(parsed.refusal)
-        job = prompts.job
+        job = pending.job
 
         # A refusal carries all that had been found by then.
         found = Verdict()
         try:
-            with request.holding(prompts.weight):
-                measurement, limits = await self._measure(prompts, request)
+            with request.holding(pending.weight):
+                measurement, limits = await self._measure(pending, request)
                 found = Verdict(count=measurement.count, scope=_scope(job.model, limits))
                 output = check_fit(job, measurement, limits)
-                unread = await find_unread(prompts, request.caller, measurement.template)
+                unread = await find_unread(pending, request.caller, measurement.template)
             if unread:
                 found = replace(found, unread=places(unread))
                 check_unread(unread, self.policy.allowed_unread)
 
             changed_body = request.body if with_new_roles else None
-            if output or job.switches_off:
+            if output or job.switches_to_disable:
                 ask = measurement.output or job.output
-                rewrite = partial(_rewritten_body, prompts, request, ask, output)
+                rewrite = partial(_rewritten_body, pending, request, ask, output)
                 changed_body = await request.work_on_body(rewrite)
         except Refusal as refusal:
             return replace(found, refusal=refusal.in_the_clients_terms(job.renamed).detached())
 
-        rewrote = tuple(job.switches_off)
+        rewrote = tuple(job.switches_to_disable)
         if with_new_roles:
             rewrote = (DEVELOPER_AS_SYSTEM, *rewrote)
         return replace(
             found,
-            identity=prompts.endpoint.identity,
-            may_cut=prompts.endpoint.may_cut(job),
+            identity=pending.endpoint.identity,
+            may_cut=pending.endpoint.may_cut(job),
             changed_body=changed_body,
             output=output,
             rewrote=rewrote,
@@ -112,29 +112,30 @@ class Gate:
     async def recount(self, route: Route, request: Request) -> Verdict:
         """Have the server count a request that was counted in this process, and has been sent.
 
-        Only the size is in doubt by then, so nothing else is judged, and nothing is rewritten.
+        The body is parsed and read again, and its size is checked. Only that is in doubt by then,
+        so unread text is not looked for, and nothing is rewritten.
         """
         caller = replace(request.caller, may_count_locally=False)
         request = replace(request, caller=caller, needs_fingerprints=False)
         parsed = await parse_request(route, request, self.policy)
-        if parsed.prompts is None:
+        if parsed.pending is None:
             return Verdict(parsed.refusal)
         found = Verdict()
         try:
-            with request.holding(parsed.prompts.weight):
-                measurement, limits = await self._measure(parsed.prompts, request)
+            with request.holding(parsed.pending.weight):
+                measurement, limits = await self._measure(parsed.pending, request)
             found = Verdict(count=measurement.count)
-            check_fit(parsed.prompts.job, measurement, limits)
+            check_fit(parsed.pending.job, measurement, limits)
         except Refusal as refusal:
             return replace(found, refusal=refusal.detached())
         return found
 
-    async def _measure(self, prompts: Prompts, request: Request) -> tuple[Measurement, Limits]:
+    async def _measure(self, pending: PendingJob, request: Request) -> tuple[Measurement, Limits]:
         """Finish a count, and give it with the limits that apply to this request."""
-        measurement = await prompts.pending_count.finish()
-        if prompts.job.slack:
-            measurement = replace(measurement, count=measurement.count.within(prompts.job.slack))
-        slides = Cuts.BY_SLIDING in prompts.endpoint.cuts
+        measurement = await pending.pending_count.finish()
+        if pending.job.slack:
+            measurement = replace(measurement, count=measurement.count.within(pending.job.slack))
+        slides = Cuts.BY_SLIDING in pending.endpoint.cuts
         return measurement, self.policy.limits(measurement.window, request.cap, slides)
 
 
@@ -157,13 +158,13 @@ def _scope(model: str | None, limits: Limits) -> Scope:
 
 
 def _rewritten_body(
-    prompts: Prompts, request: Request, ask: OutputAsk | None, output: OutputLimit | None
+    pending: PendingJob, request: Request, ask: OutputAsk | None, output: OutputLimit | None
 ) -> bytes:
     """Give the body with its output limit written in, and with no permission to cut."""
-    body = prompts.endpoint.parse(request.body, request.content_type)
+    body = pending.endpoint.parse(request.body, request.content_type)
     if ask and output:
         write_limit(body, ask, output.tokens)
-    for name, value in prompts.job.switches_off.items():
+    for name, value in pending.job.switches_to_disable.items():
         if value is None:
             del body[name]
         else:

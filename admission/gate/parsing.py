@@ -15,21 +15,21 @@ from admission.backends.routes import Route
 from admission.config.policy import Policy
 from admission.core.endpoint import Endpoint, PendingCount
 from admission.core.errors import Refusal, invalid
-from admission.core.job import Allowance, Caller, Job
+from admission.core.job import Caller, ExpansionLimit, Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.gate.request import Request
 
-# A cap set far above the model length must not make the proxy tokenize that far.
-_ALWAYS_COUNTED = 32_000
+# Counting goes at least this far, unless a cap is lower. It goes further only for a longer model.
+_LEAST_COUNT_LIMIT = 32_000
 # How far counting goes for an API whose clients need the true size of a prompt that is refused.
 _TRUE_SIZE_LIMIT = 250_000
 _LONGEST_MODEL_NAME = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Prompts:
-    """What is left of a request's prompts once its body has been dropped."""
+class PendingJob:
+    """What is kept of a request's job once its body has been dropped."""
 
     endpoint: Endpoint[Any]
     # Its own list of prompts has been emptied.
@@ -45,13 +45,13 @@ class Prompts:
 
 @dataclass(frozen=True, slots=True)
 class Parsed:
-    """A request after parsing. With neither a refusal nor prompts, it is forwarded uncounted."""
+    """A request after parsing. With no refusal and no job, it is forwarded uncounted."""
 
     route: Route
     request: Request
     fingerprints: tuple[str, ...] = ()
     refusal: Refusal | None = None
-    prompts: Prompts | None = None
+    pending: PendingJob | None = None
 
 
 async def parse_request(route: Route, request: Request, policy: Policy) -> Parsed:
@@ -88,7 +88,7 @@ def _parse(parsed: Parsed, policy: Policy) -> Parsed:
     if body is None:
         return replace(parsed, refusal=fault)
     try:
-        return replace(parsed, prompts=_read_prompts(route.endpoint, body, parsed, policy))
+        return replace(parsed, pending=_read_prompts(route.endpoint, body, parsed, policy))
     except Refusal as refusal:
         return replace(parsed, refusal=refusal.detached())
 
@@ -108,26 +108,26 @@ def _fingerprints(body: JsonObject | None, route: Route, request: Request) -> tu
 
 def _read_prompts(
     endpoint: Endpoint[Any], body: JsonObject, parsed: Parsed, policy: Policy
-) -> Prompts | None:
+) -> PendingJob | None:
     """It gives None for a request that runs no prompt, such as one that only loads a model."""
     its_skeletons = []
     if endpoint.may_leave_text_out:
-        allowance = Allowance(len(parsed.request.body))
-        its_skeletons = list(skeletons(body, endpoint.api.text_fields, allowance))
+        expansion_limit = ExpansionLimit(len(parsed.request.body))
+        its_skeletons = list(skeletons(body, endpoint.api.text_fields, expansion_limit))
     job = endpoint.read(body)
     if not job.prompts:
         return None
     if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:
         raise invalid("`model` must be the name of a model.", "model")
     pending_count = endpoint.count(job, _caller_for_count(parsed, job.model, policy))
-    return Prompts(endpoint, job.with_prompts(()), pending_count, its_skeletons)
+    return PendingJob(endpoint, job.with_prompts(()), pending_count, its_skeletons)
 
 
 def _caller_for_count(parsed: Parsed, model: str | None, policy: Policy) -> Caller:
     """Tell the counter whose prompts these are, and how far it need count."""
     route, request = parsed.route, parsed.request
     cap, total_cap = policy.caps(request.cap)
-    count_limit = min(cap, max(route.server.longest_model_len, _ALWAYS_COUNTED))
+    count_limit = min(cap, max(route.server.longest_model_len, _LEAST_COUNT_LIMIT))
     total_count_limit = total_cap
     if request.caller.needs_true_size:
         count_limit = total_count_limit = UNLIMITED
@@ -139,7 +139,7 @@ def _caller_for_count(parsed: Parsed, model: str | None, policy: Policy) -> Call
         model=model,
         is_client=True,
         size=len(request.body),
-        allowance=Allowance(len(request.body)),
+        expansion_limit=ExpansionLimit(len(request.body)),
         cap=cap,
         count_limit=count_limit,
         total_count_limit=total_count_limit,

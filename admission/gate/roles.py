@@ -23,14 +23,14 @@ async def with_developer_as_system(parsed: Parsed, policy: Policy) -> Parsed | N
     This is settled before the count is finished, since on Ollama a count runs the model.
     """
     is_asked_for = policy.settings.developer_as_system and not policy.settings.shadow
-    if not is_asked_for or parsed.prompts is None:
+    if not is_asked_for or parsed.pending is None:
         return None
     request = parsed.request
     try:
-        with request.holding(parsed.prompts.weight):
+        with request.holding(parsed.pending.weight):
             if not await _goes_unread(Place.DEVELOPER, parsed):
                 return None
-            body = await request.work_on_body(partial(_as_system, parsed.prompts.endpoint, request))
+            body = await request.work_on_body(partial(_as_system, parsed.pending.endpoint, request))
             changed_request = replace(request, body=body, needs_fingerprints=False)
             changed = await parse_request(parsed.route, changed_request, policy)
             if await _goes_unread(Place.SYSTEM, changed):
@@ -43,10 +43,10 @@ async def with_developer_as_system(parsed: Parsed, policy: Policy) -> Parsed | N
 async def _goes_unread(place: Place, parsed: Parsed) -> bool:
     # The model's template is not known yet, so this may go by an old one until the facts expire.
     # That is safe, since the gate looks again afterwards.
-    prompts = parsed.prompts
-    if prompts is None or not any(place in skeleton.places for skeleton in prompts.skeletons):
+    pending = parsed.pending
+    if pending is None or not any(place in skeleton.places for skeleton in pending.skeletons):
         return False
-    return place in places(await find_unread(prompts, parsed.request.caller))
+    return place in places(await find_unread(pending, parsed.request.caller))
 
 
 def _as_system(endpoint: Endpoint[Any], request: Request) -> bytes:

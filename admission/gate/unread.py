@@ -11,15 +11,17 @@ from admission.core.errors import Refusal, uncountable
 from admission.core.job import Caller, Job
 from admission.core.unread import Unread
 from admission.counting.calls import TooLongToCount
-from admission.gate.parsing import Prompts
+from admission.gate.parsing import PendingJob
 from admission.runtime import workers
 
 
-async def find_unread(prompts: Prompts, caller: Caller, template: Hashable = None) -> list[Unread]:
+async def find_unread(
+    pending: PendingJob, caller: Caller, template: Hashable = None
+) -> list[Unread]:
     """List the unread texts. `template` changes when the model's template may have."""
-    endpoint = prompts.endpoint
+    endpoint = pending.endpoint
     unread = []
-    for skeleton in prompts.skeletons:
+    for skeleton in pending.skeletons:
         if skeleton.marker_count == 0:
             continue
         key = endpoint.api.name, template, skeleton.digest

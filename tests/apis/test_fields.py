@@ -8,7 +8,7 @@ from admission.apis.fields import FIELDS
 from admission.apis.fingerprint import fingerprints
 from admission.apis.skeleton import skeletons
 from admission.backends.kinds import COUNTED_APIS
-from admission.core.job import Allowance
+from admission.core.job import ExpansionLimit
 from admission.core.jsonbody import leaves
 from admission.server.searching import wordings
 from tests.support.requests import DATA
@@ -41,7 +41,7 @@ def body_with(text_fields, name, words):
 @pytest.mark.parametrize(("text_fields", "name"), EVERY_FIELD)
 def test_a_text_in_any_field_is_marked_and_fingerprinted(text_fields, name):
     body = body_with(text_fields, name, "some words")
-    (skeleton,) = skeletons(body, text_fields, Allowance())
+    (skeleton,) = skeletons(body, text_fields, ExpansionLimit())
     assert b"some words" not in skeleton.payload
     assert (name,) in [marked.path for marked in skeleton.marked]
     other = body_with(text_fields, name, "other words")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from admission.core import jsonbody
-from admission.core.job import Allowance, Caller, Job
+from admission.core.job import Caller, ExpansionLimit, Job
 from admission.core.jsonbody import check_structure, encode, parse_object
 from tests.support.refusals import refusal_from
 
@@ -95,10 +95,10 @@ def test_leaves_and_footprint_reach_every_part():
 
 
 def test_a_request_may_expand_in_proportion_to_its_size():
-    allowance = Allowance(request_bytes=10)
-    allowance.spend(2**20)
-    allowance.spend(640)
-    assert refusal_from(allowance.spend, 1).message == (
+    expansion_limit = ExpansionLimit(request_bytes=10)
+    expansion_limit.spend(2**20)
+    expansion_limit.spend(640)
+    assert refusal_from(expansion_limit.spend, 1).message == (
         "The request repeats so much for each of its prompts that it expands to over 1049216 "
         "bytes, the limit for its size. Send fewer prompts at once."
     )

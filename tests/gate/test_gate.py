@@ -141,7 +141,7 @@ async def test_the_limit_is_written_where_the_measurement_says_the_server_reads_
 async def test_switches_are_turned_off_and_named(judge, endpoint, cuts, may_cut):
     endpoint.cuts = cuts
     assert (await judge(chat_of())).may_cut == (cuts is Cuts.UNASKED)
-    endpoint.job = {"switches_off": {"keep": None, "cut": False}}
+    endpoint.job = {"switches_to_disable": {"keep": None, "cut": False}}
     verdict = await judge(chat_of(keep=5, cut=True))
     assert json.loads(verdict.changed_body) == chat_of(cut=False)
     assert (verdict.rewrote, verdict.may_cut) == (("keep", "cut"), may_cut)
@@ -285,9 +285,9 @@ async def test_the_endpoint_is_told_whose_request_it_is(judge, endpoint):
     (caller,) = endpoint.callers["count"]
     assert preparing.path == caller.path == "/prefix/v1/chat/completions"
     assert (caller.model, caller.is_client, caller.size) == ("m", True, len(body))
-    caller.allowance.spend(2**20 + 64 * len(body))
+    caller.expansion_limit.spend(2**20 + 64 * len(body))
     with pytest.raises(Refusal):
-        caller.allowance.spend(1)
+        caller.expansion_limit.spend(1)
 
 
 @pytest.mark.parametrize("is_counted", [True, False])
@@ -302,7 +302,7 @@ async def test_the_ledger_gets_fingerprints_whatever_the_verdict(
     route = endpoint.route()._replace(barrier=barrier, endpoint=endpoint if is_counted else None)
     parsed = await parse(chat_of())
     assert list(parsed.fingerprints) == fingerprints(chat_of(), ["messages"])
-    assert (parsed.refusal, bool(parsed.prompts)) == (barrier, is_counted and not barrier)
+    assert (parsed.refusal, bool(parsed.pending)) == (barrier, is_counted and not barrier)
     assert (await parse(chat_of(), needs_fingerprints=False)).fingerprints == ()
     assert (await parse({"messages": []})).fingerprints == (of_bytes(b'{"messages":[]}'),)
 
@@ -357,7 +357,7 @@ async def test_developer_messages_become_system_where_only_that_is_read(judge, e
 
 async def test_new_roles_and_a_switch_are_both_written(judge, endpoint):
     endpoint.unread_roles = ("developer",)
-    endpoint.job = {"switches_off": {"cut": False}}
+    endpoint.job = {"switches_to_disable": {"cut": False}}
     verdict = await judge(chat_of(before=["developer"]), AS_SYSTEM)
     assert verdict.rewrote == ("developer-as-system", "cut")
     assert b'"role":"system"' in verdict.changed_body

@@ -20,8 +20,8 @@ from admission.core.endpoint import Cuts, Identity
 from admission.core.job import Caller
 from admission.core.server import Server
 from admission.core.states import Unwell
+from admission.counting.estimatingcounter import EstimatingCounter
 from admission.counting.local import LocalTokenizer
-from admission.counting.localcounter import LocalCounter
 from admission.counting.prompts import Text
 from admission.counting.samples import TEXTS
 from admission.counting.tokenizing import Tokenizing, windows
@@ -55,9 +55,9 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     return unless_disproved(server)
 
 
-async def _tested_counter(look: Look, tokenizer: LocalTokenizer) -> LocalCounter:
+async def _tested_counter(look: Look, tokenizer: LocalTokenizer) -> EstimatingCounter:
     """Make the counter, and compare one of its counts with the server's usage."""
-    counter = LocalCounter(tokenizer)
+    counter = EstimatingCounter(tokenizer)
     if not look.site.may_run:
         return counter
     count = await counter.count([Text(_TEST_TEXT, add_special_tokens=True)], Caller())

@@ -25,8 +25,8 @@ from admission.core.job import Caller, Job, Reader
 from admission.core.jsonbody import JsonObject
 from admission.core.server import Server, rows
 from admission.core.states import Unwell
+from admission.counting.estimatingcounter import EstimatingCounter
 from admission.counting.local import LocalTokenizer
-from admission.counting.localcounter import LocalCounter
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import chat
 from admission.counting.tokenizing import Tokenizing, windows
@@ -112,21 +112,21 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     return unless_disproved(replace(server, routes=prefixed | dict(server.routes)))
 
 
-async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[LocalCounter]:
+async def _counters(look: Look, cased: LocalTokenizer, names: list[str]) -> list[EstimatingCounter]:
     """Give a counter for each case, upper or lower, that the server's usage does not rule out."""
     if not cased.keeps_case:
-        return [LocalCounter(cased)]
+        return [EstimatingCounter(cased)]
     lowering = await asyncio.to_thread(_lower_casing, cased.name)
     by_length = {tokenizer.length(_CAPITALS): tokenizer for tokenizer in (cased, lowering)}
     if len(by_length) == 1:
-        return [LocalCounter(cased)]  # the switch does nothing to this tokenizer
+        return [EstimatingCounter(cased)]  # the switch does nothing to this tokenizer
     if look.site.may_run:
         for prefix in _PREFIX, "":
             path = f"{prefix}/v1/embeddings"
             usage = await usage_of_test(look, names, path, {"input": _CAPITALS.text})
             if usage in by_length:
-                return [LocalCounter(by_length[usage])]
-    return [LocalCounter(cased), LocalCounter(lowering)]
+                return [EstimatingCounter(by_length[usage])]
+    return [EstimatingCounter(cased), EstimatingCounter(lowering)]
 
 
 @cache

@@ -49,7 +49,7 @@ class LlamaCounter:
         encoded = []
         for prompt in prompts:
             payload = encode(prompt.request)
-            caller.allowance.spend(len(payload))
+            caller.expansion_limit.spend(len(payload))
             encoded.append(_EncodedCall(prompt.path, payload, prompt.images))
         weight = sum(call.weight for call in encoded)
         return PendingCount(weight, partial(self._finish, encoded, caller))

@@ -80,7 +80,7 @@ def _with_cutting_off(job: Job[Native], body: JsonObject) -> Job[Native]:
     """`shift` is left alone: the output limit stops a slide, and a change can reload the model."""
     if body.get("truncate") is False:
         return job
-    return replace(job, switches_off={"truncate": False})
+    return replace(job, switches_to_disable={"truncate": False})
 
 
 def embedding(

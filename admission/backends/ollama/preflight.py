@@ -1,7 +1,7 @@
 """Count on Ollama with a *preflight*: a trial run of the request itself.
 
-Ollama has no route that counts. So the proxy first sends it the request with cutting off, no
-stream, and only one token of output (`as_preflight`). Then one of two things happens:
+Ollama has no route that counts. So the proxy first sends it the request with `truncate: false`,
+no stream, and only one token of output (`as_preflight`). Then one of two things happens:
 
     It answers    The reply's `prompt_eval_count` is the count. The model keeps the prompt in its
                   cache, so the real request that follows does not read it again.
@@ -10,7 +10,8 @@ stream, and only one token of output (`as_preflight`). Then one of two things ha
 
 The context length is read after the trial run, since only a loaded model has one (models.py).
 Preflights for one model take turns, so that none empties the cache for another (turns.py).
-For an embedding the trial run is the whole work, and its result is the answer (embeddings.py).
+For an embedding the trial run is the whole work, so its result is the answer, on every route but
+the old /api/embeddings (embeddings.py).
 For a model that could not reuse its cache otherwise, the trial run stops one token short
 (`_run_all_but_the_last_token`).
 """
@@ -58,7 +59,7 @@ class Preflight:
         # These are held once, and joined to each prompt as it is sent.
         self._loading_fields = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
         self._prompts = [_own_fields(prompt) for prompt in job.prompts]
-        caller.allowance.spend(len(self._loading_fields) * len(self._prompts))
+        caller.expansion_limit.spend(len(self._loading_fields) * len(self._prompts))
 
     @property
     def weight(self) -> int:
@@ -85,7 +86,7 @@ class Preflight:
                 return await self._measure_too_long(runner, too_long, await read_window())
             window = await read_window()
             if not self._native.embeds:
-                turn.keep_for(replies[0])
+                turn.hold_as_long_as(replies[0])
         await self._models.check_same(model, caller)
         return await self._measure(runner, replies, window)
 
@@ -126,7 +127,7 @@ class Preflight:
         It decides by a guess at each image, and by a context length that it then raises to run.
         """
         if self._native.is_native or self._native.embeds:
-            return False  # the real request goes on with cutting off too
+            return False  # the real request goes on with `truncate: false` too
         can_see = "vision" in runner.model.capabilities
         length_was_raised = can_see and window.model_len <= LEAST_FOR_VISION
         if not (self._native.images or length_was_raised):
@@ -175,7 +176,7 @@ class Preflight:
 
 
 def _own_fields(prompt: Native) -> bytes:
-    """Encode the fields that are one prompt's own, with cutting off."""
+    """Encode the fields that are one prompt's own, with `truncate: false`."""
     shared = (*_LOADING_FIELDS, "think")
     own = {key: value for key, value in prompt.request.items() if key not in shared}
     return encode(own | {"truncate": False})

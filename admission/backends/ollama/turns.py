@@ -21,7 +21,7 @@ class Turn:
         # How long it lasts after the preflight.
         self.hold_seconds = 0.0
 
-    def keep_for(self, reply: JsonObject) -> None:
+    def hold_as_long_as(self, reply: JsonObject) -> None:
         """Hold it for as long as the preflight took, which is the work that holding it saves."""
         durations = [reply.get("load_duration"), reply.get("prompt_eval_duration")]
         nanoseconds = sum(duration for duration in durations if isinstance(duration, int))

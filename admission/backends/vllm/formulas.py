@@ -80,7 +80,7 @@ def count_scoring(
 ) -> PendingCount:
     """Begin to count a request that scores."""
     if formula.method in (Method.JOINED, Method.TEMPLATED):  # each pair is tokenized whole
-        caller.allowance.spend(sum(len(query) for query, _ in _pairs(scoring)) // 2)
+        caller.expansion_limit.spend(sum(len(query) for query, _ in _pairs(scoring)) // 2)
     prompts = tokenizing.count(formula.prompts(scoring), caller)
     cut_sides = []
     for side in scoring.queries, scoring.documents:

@@ -13,7 +13,7 @@ from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
 from admission.counting.plain import plain_prompts
 from admission.counting.prompts import Chat, Prompt
-from admission.counting.readers.fields import switches_off, truncation
+from admission.counting.readers.fields import switches_to_disable, truncation
 
 # All that shapes the prompt. Nothing else is sent: /tokenize would act on a `prompt`, say.
 TEMPLATE_FIELDS = (
@@ -50,7 +50,7 @@ def read_completion(body: JsonObject) -> Job[Prompt]:
         output,
         truncation=truncation(body, prompts),
         model=body.get("model"),
-        switches_off=switches_off(body),
+        switches_to_disable=switches_to_disable(body),
     )
 
 
@@ -102,7 +102,7 @@ def _job(body: JsonObject, prompts: list[Chat]) -> Job[Chat]:
         chat_output(body),
         truncation=truncation(body, prompts),
         model=body.get("model"),
-        switches_off=switches_off(body),
+        switches_to_disable=switches_to_disable(body),
     )
 
 

@@ -26,7 +26,7 @@ def read(body: JsonObject) -> Job[Prompt]:
         field,
         truncation=truncation,
         # `max_tokens` stays, since the server then rejects a longer input.
-        switches_off={"truncate": "NONE"} if truncation else {},
+        switches_to_disable={"truncate": "NONE"} if truncation else {},
         model=body.get("model"),
         renamed={"prompt": field, "messages": field},
     )

@@ -22,7 +22,7 @@ def truncation(body: JsonObject, prompts: Sequence[Prompt]) -> Truncation | None
     return Truncation("truncate_prompt_tokens", keep, slicing)
 
 
-def switches_off(body: JsonObject) -> dict[str, object]:
+def switches_to_disable(body: JsonObject) -> dict[str, object]:
     """The fields to leave out of a request that has `truncate_prompt_tokens`."""
     if body.get("truncate_prompt_tokens") is None:
         return {}

@@ -14,7 +14,7 @@ from admission.core.limits import MAX_INPUTS, UNLIMITED
 from admission.counting.plain import plain_prompts
 from admission.counting.prompts import Chat, Prompt
 from admission.counting.readers.chat import TEMPLATE_FIELDS, chat_prompt
-from admission.counting.readers.fields import switches_off, truncation
+from admission.counting.readers.fields import switches_to_disable, truncation
 
 
 def read(body: JsonObject) -> Job[Prompt]:
@@ -31,7 +31,7 @@ def read(body: JsonObject) -> Job[Prompt]:
         prompts,
         fields[0],
         truncation=truncation(body, prompts),
-        switches_off=switches_off(body),
+        switches_to_disable=switches_to_disable(body),
         model=body.get("model"),
         slack=slack,
         renamed={"prompt": "input", "messages": fields[-1]},

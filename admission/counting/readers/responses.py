@@ -55,7 +55,7 @@ def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
     job = Job([prompt], "input", output, model=body.get("model"), slack=slack, renamed=_RENAMED)
     if may_cut:
         truncation = Truncation("truncation", keep=-1)
-        return replace(job, truncation=truncation, switches_off={"truncation": "disabled"})
+        return replace(job, truncation=truncation, switches_to_disable={"truncation": "disabled"})
     return job
 
 

@@ -11,7 +11,7 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS
 from admission.counting.prompts import Text
-from admission.counting.readers.fields import switches_off, truncation
+from admission.counting.readers.fields import switches_to_disable, truncation
 from admission.counting.readers.pooling import padding_slack
 
 # The fields that hold the queries and the documents, in each spelling that /score takes.
@@ -85,7 +85,7 @@ def _job(body: JsonObject, query_field: str, document_field: str) -> Job[Scoring
         truncation=truncation(body, [Text(longest, True)]),
         model=body.get("model"),
         slack=padding_slack(body),
-        switches_off=switches_off(body) | side_switches,
+        switches_to_disable=switches_to_disable(body) | side_switches,
         renamed={"prompt": document_field, "messages": document_field},
     )
 

@@ -28,7 +28,7 @@ from admission.runtime.logs import log
 _MARGIN = 8
 
 
-class LocalCounter(Counter):
+class EstimatingCounter(Counter):
     """Counts every prompt in this process, and marks each count as inexact."""
 
     def __init__(self, local: LocalTokenizer) -> None:
