@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.real.usage_range import (
+from tests.real.bills import (
     check_a_stopped_response_is_incomplete,
     check_counts_equal_bills,
     check_the_sdks,

@@ -6,7 +6,7 @@ import json
 import ollama as sdk
 import pytest
 
-from tests.real.usage_range import (
+from tests.real.bills import (
     check_a_stopped_response_is_incomplete,
     check_counts_equal_bills,
     check_the_sdks,

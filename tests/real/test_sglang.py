@@ -8,7 +8,7 @@ The server must serve SmolLM2-135M-Instruct as "smol", with --allow-auto-truncat
 
 import pytest
 
-from tests.real.usage_range import check_counts_equal_bills
+from tests.real.bills import check_counts_equal_bills
 from tests.support import plain_conversations as spell
 from tests.support.proxy import Endpoint
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
