@@ -28,15 +28,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from admission.apis.fields import FIELDS, are_several, places_of_texts
-from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk
+from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk, marker, markers_in, spelled
 from admission.core.errors import invalid
 from admission.core.job import ExpansionLimit
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import MAX_TEXTS
 from admission.core.unread import Place, Unread
 
-# Lower-case letters and digits come through any tokenizer, and suit the name of a tool.
-_MARKER = re.compile(r"zq(\d{1,9})qz")
 _BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
 
 # Beside a batch of conversations, these hold texts that go with every one of them.
@@ -86,8 +84,7 @@ class Skeleton:
     def missing_from(self, rendered: str) -> frozenset[int]:
         """Give the markers that did not come out. `rendered` may be a list of tokens, joined."""
         letters = _BETWEEN_TOKENS.sub("", rendered.lower())
-        shown = {int(number) for number in _MARKER.findall(letters)}
-        return frozenset(range(self.marker_count)) - shown
+        return frozenset(range(self.marker_count)) - markers_in(letters)
 
     def unread(self, missing: frozenset[int]) -> list[Unread]:
         """List the texts whose markers are missing."""
@@ -98,16 +95,13 @@ class Skeleton:
         ]
 
     def _spelled(self, path: Path) -> str:
-        """Write a path as a client's developer would, such as messages[2]."""
+        """Write the path of a message's text as that of the message, such as messages[2]."""
         field, *steps = path
         if steps and steps[-1] in ("content", "text"):
             steps.pop()
         if self.batch_index is not None and field in ("messages", "input") and steps:
             steps[0] = self.batch_index
-        spelled = str(field)
-        for step in steps:
-            spelled += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
-        return spelled[:200]
+        return spelled((field, *steps))
 
 
 def skeletons(
@@ -194,7 +188,7 @@ class _Markers:
         key = (text.place, words) if is_name else words
         number = self._numbers.setdefault(key, len(self._numbers))
         self.texts.append((number, text))
-        return f"zq{number}qz"
+        return marker(number)
 
     def with_tool_names_marked(self, choice: Any) -> Any:
         """Copy a `tool_choice`, which must still name a tool that the skeleton has."""
@@ -205,7 +199,7 @@ class _Markers:
         copied = {key: self.with_tool_names_marked(value) for key, value in choice.items()}
         name = choice.get("name")
         if isinstance(name, str) and (Place.TOOLS, name) in self._numbers:
-            copied["name"] = f"zq{self._numbers[Place.TOOLS, name]}qz"
+            copied["name"] = marker(self._numbers[Place.TOOLS, name])
         return copied
 
 

@@ -73,6 +73,7 @@ _NAMING_KEYWORDS = {"properties", "patternproperties", "$defs", "definitions"}
 _DEEPEST_ENCODED_SCHEMA = 2
 # Stands for a string that is no text, and that a server may yet require.
 _PLACEHOLDER = "x"
+_MARKER = re.compile(r"zq(\d{1,9})qz")
 
 
 class Text(NamedTuple):
@@ -117,7 +118,7 @@ class TextWalk:
                 continue
             if isinstance(value, bool) or (name in _STRUCTURE_KEYS and not isinstance(value, dict)):
                 copied[key] = value
-            elif isinstance(value, str) and _is_id(name):
+            elif isinstance(value, str) and is_id(name):
                 copied[key] = self._short_id(value)
             elif not _holds_text(name, place, is_message):
                 if isinstance(value, str):
@@ -209,7 +210,7 @@ class TextWalk:
             is_tool_name = place is Place.TOOLS and name in NAME_KEYS
             if is_tool_name or name.endswith("description"):
                 return self._visit(Text(value, place, path, is_deferred=is_deferred))
-            if _is_id(name):
+            if is_id(name):
                 return self._short_id(value)
         return self._definition(value, place, path, is_deferred)
 
@@ -229,7 +230,26 @@ class TextWalk:
         return self._short_ids.setdefault(original, str(len(self._short_ids)).zfill(9))
 
 
-def _is_id(key: str) -> bool:
+def marker(number: int) -> str:
+    """Make a marker. Lower-case letters and digits pass any tokenizer, and suit a tool's name."""
+    return f"zq{number}qz"
+
+
+def markers_in(rendered: str) -> set[int]:
+    """Give the numbers of the markers in a rendering."""
+    return {int(number) for number in _MARKER.findall(rendered)}
+
+
+def spelled(path: Path) -> str:
+    """Write a path as a client's developer would, such as messages[2].name."""
+    field, *steps = path
+    text = str(field)[:40]
+    for step in steps:
+        text += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
+    return text[:200]
+
+
+def is_id(key: str) -> bool:
     return key == "id" or key.endswith("_id")
 
 

@@ -72,7 +72,7 @@ class _OfflineEndpoint(TokenizedEndpoint):
 
     def __init__(self, api: Api, shared: Shared) -> None:
         super().__init__(api, (_VLLM_READERS | _ROUGH_READERS)[api.name], shared)
-        self.may_leave_text_out = api.name in _VLLM_READERS
+        self.needs_skeletons = api.name in _VLLM_READERS
 
     def read(self, body: JsonObject) -> Job[Prompt]:
         return replace(super().read(body), slack=LOOSE)
@@ -81,7 +81,7 @@ class _OfflineEndpoint(TokenizedEndpoint):
 class _OfflineScoringEndpoint(VllmStyleEndpoint[Scoring]):
     """Only a server can show how it scores. A pair is the longer prompt of the usual two."""
 
-    may_leave_text_out = False
+    needs_skeletons = False
 
     def __init__(self, api: Api, reader: Reader[Scoring], shared: Shared, pair_tokens: int) -> None:
         super().__init__(api, reader, shared)

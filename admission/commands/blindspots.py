@@ -1,6 +1,8 @@
-"""What the model at hand does not read, found with one tiny chat for each place."""
+"""What the model at hand does not read, found with one tiny request for each place."""
 
 from admission.apis.common import CHAT
+from admission.apis.decisions import SYSTEM_ONE
+from admission.apis.images import tiny_image
 from admission.core.api import Api
 from admission.core.errors import BadSetting, Code
 from admission.core.job import Caller
@@ -44,6 +46,34 @@ _SAMPLES = {
     "names": (Place.NAME, _chat(_ASK | {"name": "Ada"})),
     "past reasoning": (Place.REASONING, _chat(_ASK, _THOUGHT, _ASK_AGAIN)),
 }
+
+_QUESTION = {"type": "noul", "instructions": "Is it lit?"}
+_DECISION = {"state": "A lamp.", "questions": {"lit": _QUESTION}}
+_IMAGE_OBJECT = {"type": "image", "image": tiny_image(0), "caption": "A lamp."}
+# Each kind of text in a decision, with its place and the fields that hold it.
+_DECISION_SAMPLES: dict[str, tuple[Place, JsonObject]] = {
+    "images": (Place.IMAGES, {"images": [tiny_image(0)]}),
+    "the other keys of an image object": (Place.STATE, {"state": _IMAGE_OBJECT}),
+    "a question's further keys": (
+        Place.QUESTIONS,
+        {"questions": {"lit": _QUESTION | {"notes": "Look closely."}}},
+    ),
+    "top-level `instructions`": (Place.OTHER, {"instructions": "Be strict."}),
+    "`context`": (Place.OTHER, {"context": "It is night."}),
+}
+
+
+async def shims_blind_spots(gate: Gate) -> Diagnosis:
+    """Make `doctor`'s line on what the shim leaves out of a decision."""
+    unread = []
+    for name, (place, fields) in _DECISION_SAMPLES.items():
+        verdict = await judge_sample(gate, SYSTEM_ONE, _DECISION | fields)
+        if place in verdict.unread:
+            unread.append(name)
+    if not unread:
+        return Diagnosis("ok", "decisions", "the shim leaves out none of the usual kinds of text")
+    text = f"these are refused, since the shim never reads them: {', '.join(unread)}"
+    return Diagnosis("note", "decisions", text)
 
 
 async def blind_spots(gate: Gate, server: Server, model: JsonObject) -> list[Diagnosis]:

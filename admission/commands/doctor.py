@@ -10,7 +10,7 @@ from rich.text import Text
 from admission.apis.replies import usage_in
 from admission.backends.kinds import known_api
 from admission.commands.agents import AGENTS
-from admission.commands.blindspots import blind_spots, scope_of, why_no_tools
+from admission.commands.blindspots import blind_spots, scope_of, shims_blind_spots, why_no_tools
 from admission.config.certificate import check_dates, load_certificate
 from admission.config.settings import Settings
 from admission.core.audit import Over, Short, audit
@@ -54,6 +54,8 @@ async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     diagnoses = _identity(gate, server)
     diagnoses += await _context_lengths(gate, server, model_field.get("model"))
     diagnoses += template
+    if settings.shim:
+        diagnoses.append(await shims_blind_spots(gate))
     diagnoses += _cap(gate, server)
     if settings.shadow:
         diagnoses.append(Diagnosis("note", "shadow", "--shadow is on, so nothing will be refused"))

@@ -88,6 +88,20 @@ class Count:
         stop = self.usage_range.stop + slack.above
         return replace(self, usage_range=range(start, stop), basis=Basis.ESTIMATE)
 
+    def plus(self, other: Self) -> Self:
+        """Give the count of a request that runs these prompts and some others."""
+        if not self:
+            return other
+        least = self.usage_range[0] + other.usage_range[0]
+        most = self.usage_range[-1] + other.usage_range[-1]
+        return replace(
+            self,
+            prompts=self.prompts + other.prompts,
+            total=self.total + other.total,
+            usage_range=range(least, most + 1),
+            basis=self.basis if other.exact else other.basis,
+        )
+
     def resized(self, prompts: Sequence[int]) -> Self:
         """Give as sure a count of other prompts, which the server makes of those counted."""
         total = sum(prompts)

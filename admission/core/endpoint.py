@@ -14,7 +14,7 @@ meets bodies whose texts are short markers. `check_reply` is for the auditor.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Generic, NamedTuple, TypeVar
@@ -27,6 +27,7 @@ from admission.core.job import Caller, Job
 from admission.core.jsonbody import JsonObject, parse_object
 from admission.core.limits import Window
 from admission.core.output import OutputAsk
+from admission.core.unread import Unread
 
 # A prompt, in whatever form the endpoint counts.
 Prompt = TypeVar("Prompt")
@@ -83,6 +84,8 @@ class Measurement:
     template: Hashable = None
     # The reply, where the count could be made only by doing the whole work.
     answer: bytes | None = None
+    # The unread texts that counting has shown, where an endpoint needs no skeleton for that.
+    unread: Sequence[Unread] = ()
 
 
 class PendingCount(NamedTuple):
@@ -96,8 +99,8 @@ class PendingCount(NamedTuple):
 class Endpoint(ABC, Generic[Prompt]):
     """A route that is counted."""
 
-    # It is false where no text can be left out of a prompt, so that no skeleton is needed.
-    may_leave_text_out = True
+    # It is false where no text can be left out of a prompt, or where the count finds such text.
+    needs_skeletons = True
 
     def __init__(self, api: Api, identity: Identity, cuts: Cuts) -> None:
         self.api = api

@@ -25,6 +25,8 @@ class Place(StrEnum):
     SCHEMA = "schema"
     REASONING = "reasoning"
     NAME = "name"
+    STATE = "state"
+    QUESTIONS = "questions"
 
 
 class Unread(NamedTuple):
@@ -33,6 +35,8 @@ class Unread(NamedTuple):
     path: str
     # It is false for a text that nobody will miss, such as the model's own past reasoning.
     is_loss: bool
+    # What would get it read, where that is not the usual advice for its place.
+    advice: str | None = None
 
 
 _ADVICE = {
@@ -72,7 +76,7 @@ def check_unread(unread: Sequence[Unread], allowed: Collection[Place]) -> None:
     others = len({text.path for text in lost}) - 1
     if others:
         message += f" The same goes for {others} more of the request's texts."
-    advice = _ADVICE.get(first.place, _USUAL_ADVICE)
+    advice = first.advice or _ADVICE.get(first.place, _USUAL_ADVICE)
     # Naming every place saves a second restart of the proxy.
     lost_places = ",".join(dict.fromkeys(text.place for text in lost))
     message += f" {advice}. To accept the loss, start the proxy with --allow-unread {lost_places}."

@@ -84,6 +84,7 @@ class Gate:
                 found = Verdict(count=measurement.count, scope=_scope(job.model, limits))
                 output = check_fit(job, measurement, limits)
                 unread = await find_unread(pending, request.caller, measurement.template)
+            unread += measurement.unread
             if unread:
                 found = replace(found, unread=places(unread))
                 check_unread(unread, self.policy.allowed_unread)

@@ -111,7 +111,7 @@ def _read_prompts(
 ) -> PendingJob | None:
     """It gives None for a request that runs no prompt, such as one that only loads a model."""
     its_skeletons = []
-    if endpoint.may_leave_text_out:
+    if endpoint.needs_skeletons:
         expansion_limit = ExpansionLimit(len(parsed.request.body))
         its_skeletons = list(skeletons(body, endpoint.api.text_fields, expansion_limit))
     job = endpoint.read(body)

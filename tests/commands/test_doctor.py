@@ -4,6 +4,7 @@ import trustme
 
 from admission.testing.simulator import MODEL
 from tests.standins.vllm import BERT
+from tests.support import images_shim
 from tests.support.inprocess import run
 from tests.support.requests import CHAT
 
@@ -86,3 +87,13 @@ def test_a_key_that_is_wanted_and_a_bill_that_differs(vllm):
     assert "--upstream-api-key" in faults("--upstream", vllm.url)
     vllm.answer(CHAT, {"usage": {"prompt_tokens": 5}})
     assert "reported 5 tokens for a request counted at 31" in faults("--upstream", vllm.url)
+
+
+def test_it_says_what_this_shim_does_not_read(start, vllm):
+    def line(*module):
+        report = run("doctor", *start.shim(vllm, *module).flags).stdout
+        return next(line for line in report.splitlines() if line.startswith("note decisions"))
+
+    always = "a question's further keys, top-level `instructions`, `context`"
+    assert line().endswith(f"never reads them: images, {always}")
+    assert line(images_shim).endswith(f"reads them: the other keys of an image object, {always}")

@@ -206,7 +206,7 @@ async def test_a_skeleton_is_rendered_as_the_clients_own_request(judge, endpoint
 
 async def test_no_skeleton_is_rendered_where_no_text_could_be_left_out(judge, endpoint):
     await judge(chat_of(0))
-    endpoint.may_leave_text_out = False
+    endpoint.needs_skeletons = False
     await judge(chat_of())
     assert (len(endpoint.callers["count"]), endpoint.callers["show"]) == (2, [])
 

@@ -12,15 +12,24 @@ __all__ = ["VLLM", "BadRequest", "render_state"]
 SLOT = "<filename><gh_stars><filename>"
 
 
+def is_image_part(value):
+    return isinstance(value, dict) and value.get("type") == "image" and "image" in value
+
+
 def extract_images(body):
     urls = list(body.get("images") or [])
 
     def lift(value):
+        if is_image_part(value):
+            urls.append(value["image"])
+            return f"[image {len(urls)}]"
+        if isinstance(value, str) and value.startswith("data:image/"):
+            urls.append(value.replace(" ", ""))
+            return f"[image {len(urls)}]"
         if isinstance(value, dict):
             return {key: lift(item) for key, item in value.items()}
-        if isinstance(value, str) and value.startswith("data:image/"):
-            urls.append(value)
-            return f"(picture {len(urls)})"
+        if isinstance(value, list):
+            return [lift(item) for item in value]
         return value
 
     return lift(body["state"]), urls
@@ -28,9 +37,10 @@ def extract_images(body):
 
 def parse_multipart(content_type, raw):
     parts = message_from_bytes(f"Content-Type: {content_type}\n\n".encode() + raw).get_payload()
-    request, *files = (part.get_payload(decode=True) for part in parts)
+    files = [part.get_payload(decode=True) for part in parts if part.get_filename()]
     urls = ["data:image/png;base64," + base64.b64encode(file).decode() for file in files]
-    return {**json.loads(request), "images": urls}
+    fields = {part.get_param("name", header="content-disposition"): part for part in parts}
+    return {**json.loads(fields["request"].get_payload(decode=True)), "images": urls}
 
 
 class Contract(base.Contract):

@@ -39,3 +39,16 @@ def completion(prompt="Hello", **fields):
 
 def decision(state="A record.", questions=1, **fields):
     return {"state": state, "questions": dict(list(QUESTIONS.items())[:questions]), **fields}
+
+
+def form(request, **further_fields):
+    """A decision as a multipart form with one image. It gives the body and its headers."""
+    request = request if isinstance(request, str) else json.dumps(request)
+    parts = [(f'name="{name}"', text.encode()) for name, text in further_fields.items()]
+    parts.append(('name="request"', request.encode()))
+    parts.append(('name="part"; filename="a.png"', b"\x89PNG\r\n\x1a\n" * 100))
+    body = b"".join(
+        b"--b\r\nContent-Disposition: form-data; %s\r\n\r\n%s\r\n" % (name.encode(), content)
+        for name, content in parts
+    )
+    return body + b"--b--\r\n", {"Content-Type": "multipart/form-data; boundary=b"}

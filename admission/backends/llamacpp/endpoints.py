@@ -111,7 +111,7 @@ class GeneratingEndpoint(Endpoint[Generation]):
 class EmbeddingEndpoint(Endpoint[Call]):
     """A route that embeds."""
 
-    may_leave_text_out = False
+    needs_skeletons = False
 
     def __init__(self, api: Api, identity: Identity, counter: LlamaCounter) -> None:
         super().__init__(api, identity, Cuts.UNASKED)
@@ -132,7 +132,7 @@ class EmbeddingEndpoint(Endpoint[Call]):
 class RerankEndpoint(Endpoint[Pairs]):
     """A route that reranks. Each prompt is the query, a document, and some tokens around them."""
 
-    may_leave_text_out = False
+    needs_skeletons = False
 
     def __init__(self, api: Api, identity: Identity, counter: LlamaCounter) -> None:
         super().__init__(api, identity, Cuts.UNASKED)

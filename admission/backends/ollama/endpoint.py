@@ -25,7 +25,7 @@ class OllamaEndpoint(Endpoint[Native]):
     ) -> None:
         cuts = Cuts.UNASKED | Cuts.BY_SLIDING if generates else Cuts.UNASKED
         super().__init__(api, identity, cuts)
-        self.may_leave_text_out = generates  # a text to embed meets no template
+        self.needs_skeletons = generates  # a text to embed meets no template
         self._reader = reader
         self._models = models
 

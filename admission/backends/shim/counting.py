@@ -5,22 +5,23 @@ from functools import partial
 
 from admission.apis.decisions import SYSTEM_ONE
 from admission.apis.replies import usage_in
+from admission.backends.shim.boxcounting import IMAGE_SEAM_TOKENS, count_boxes
+from admission.backends.shim.decisions import decision_of
 from admission.backends.shim.rendering import Decision, Shim
-from admission.core.count import Basis, Count, Slack
+from admission.core.count import NO_COUNT, Basis, Count, Slack
 from admission.core.errors import Refusal, not_ready, uncountable
 from admission.core.job import Caller
 from admission.counting.bound import lower_bound
 from admission.counting.counter import Counter
 from admission.counting.prefix import Fan, count_fan
 from admission.counting.prompts import Encode
+from admission.counting.remote import RemoteTokenizer
 from admission.counting.servercounter import ServerCounter
 from admission.runtime import workers
 from admission.runtime.client import Client
 
 # Copying text is about this much cheaper than parsing or tokenizing it.
 _COPY_DISCOUNT = 256
-# The text around an image's slot can be tokenized otherwise once the image is in it.
-_SEAM_TOKENS = 16
 # The decision may queue behind other clients' work on the GPU.
 _PATIENCE_SECONDS = 60
 _TEST_DECISION = {
@@ -34,6 +35,18 @@ _TEST_DECISION = {
 
 async def count_decision(decision: Decision, shim: Shim, counter: Counter, caller: Caller) -> Count:
     """Count a decision. One that is far too long gets only a bound, which is much quicker."""
+    count = NO_COUNT
+    if decision.questions:
+        count = await _count_questions(decision, shim, counter, caller)
+    if decision.box_prompts and not count.is_lower_bound:
+        boxes = await count_boxes(decision.box_prompts, shim, _remote_of(counter), caller)
+        count = count.plus(boxes)
+    return count
+
+
+async def _count_questions(
+    decision: Decision, shim: Shim, counter: Counter, caller: Caller
+) -> Count:
     encode = counter.encoder(caller)
     # This comes before rendering, which copies the record once for every question.
     if bound := await lower_bound(decision.record, caller.count_limit, encode):
@@ -48,16 +61,17 @@ async def count_decision(decision: Decision, shim: Shim, counter: Counter, calle
     lengths, shared = await count_fan(fan, encode)
     inline_tokens = 0
     if decision.inline_images:
-        inline_tokens = await _first_with_images(decision, shim, counter, caller) - lengths[0]
+        first_with_images = await _remote_of(counter).ids(shim.first_image_prompt(decision), caller)
+        inline_tokens = len(first_with_images) - lengths[0]
     # A linked image is never fetched, so it is given all that the shim allows for one.
-    linked_tokens = decision.linked_images * shim.tokens_allowed_per_image
+    linked_tokens = decision.link_count * shim.tokens_allowed_per_image
     image_tokens = inline_tokens + linked_tokens
 
     tails = sum(length - shared for length in lengths)
     prompts = [length + image_tokens for length in lengths]
     count = counter.count_of_encoded(prompts, shared + image_tokens + tails, caller)
-    if decision.linked_images:
-        return count.within(Slack(below=linked_tokens + _SEAM_TOKENS, above=_SEAM_TOKENS))
+    if decision.link_count:
+        return count.within(Slack(below=linked_tokens + IMAGE_SEAM_TOKENS, above=IMAGE_SEAM_TOKENS))
     return count
 
 
@@ -72,13 +86,11 @@ async def _count_if_far_over_the_total(fan: Fan, encode: Encode, caller: Caller)
     return Count.of([len(first)], Basis.ESTIMATE, total=max(bound - seams, len(first)))
 
 
-async def _first_with_images(
-    decision: Decision, shim: Shim, counter: Counter, caller: Caller
-) -> int:
-    """Have vLLM count the first question's prompt, with its images expanded."""
+def _remote_of(counter: Counter) -> RemoteTokenizer:
+    """Give vLLM's own tokenizer, since only vLLM can say how many tokens an image makes."""
     if not isinstance(counter, ServerCounter):
         raise uncountable("images", "the server has no /tokenize")
-    return len(await counter.remote.ids(shim.first_image_prompt(decision), caller))
+    return counter.remote
 
 
 async def test_a_decision(
@@ -90,7 +102,7 @@ async def test_a_decision(
     """
     caller = Caller(shim.health.model)
     try:
-        count = await count_decision(shim.decision(_TEST_DECISION), shim, counter, caller)
+        count = await count_decision(decision_of(shim, _TEST_DECISION), shim, counter, caller)
     except Refusal as refusal:
         if refusal.is_delay:
             raise

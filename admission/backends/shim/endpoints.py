@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+from admission.apis.decisionbody import parse_decision
 from admission.backends.shim import decisions
 from admission.backends.shim.counting import count_decision
+from admission.backends.shim.multipart import parse_form
 from admission.backends.shim.rendering import Decision, Shim
 from admission.backends.shim.trim import check_not_cut, refusal_if_it_would_cut
 from admission.core.api import Api
@@ -25,7 +27,7 @@ _COPIES = 3
 class DecisionEndpoint(Endpoint[Decision]):
     """/v1/systemone. The shim's own code renders the prompts, and vLLM's tokenizer counts them."""
 
-    may_leave_text_out = False
+    needs_skeletons = False
 
     def __init__(self, api: Api, identity: Identity, shim: Shim, tokenizing: Tokenizing) -> None:
         super().__init__(api, identity, Cuts.UNASKED)
@@ -33,7 +35,9 @@ class DecisionEndpoint(Endpoint[Decision]):
         self._tokenizing = tokenizing
 
     def parse(self, body: bytes, content_type: str) -> JsonObject:
-        return decisions.parse(self.shim, body, content_type)
+        if content_type.lower().startswith("multipart/form-data"):
+            return parse_form(self.shim, body, content_type)
+        return parse_decision(body)
 
     def read(self, body: JsonObject) -> Job[Decision]:
         return decisions.read(self.shim, body)
@@ -41,7 +45,7 @@ class DecisionEndpoint(Endpoint[Decision]):
     def count(self, job: Job[Decision], caller: Caller) -> PendingCount:
         (decision,) = job.prompts
         caller = replace(caller, brings_key=False)  # the shim sends vLLM none
-        texts = decision.record, *decision.inline_images
+        texts = decision.record, *decision.images, *(box.text for box in decision.box_prompts)
         size = sum(map(sys.getsizeof, texts)) + footprint(decision.questions)
         return PendingCount(_COPIES * size, partial(self._finish, decision, caller))
 
@@ -60,7 +64,8 @@ class DecisionEndpoint(Endpoint[Decision]):
         # Over the cap it is refused anyway, and measuring the record would take a second pass.
         if not count.is_lower_bound and count.longest <= caller.cap:
             cut = await refusal_if_it_would_cut(decision, count, self.shim, counter.encoder(caller))
-        return Measurement(count, self._tokenizing.window_of(caller.model), refusal=cut)
+        window = self._tokenizing.window_of(caller.model)
+        return Measurement(count, window, refusal=cut, unread=decision.unread)
 
     def _in_the_shims_terms(self, refusal: Refusal) -> Refusal:
         """Restate an error of vLLM's. The model's name was the shim's choice, not the client's."""

@@ -11,8 +11,8 @@ from typing import Any
 from admission.core.errors import BadSetting
 from admission.core.jsonbody import JsonObject
 
-# These blocks play no part in a prompt, and would have the shim load sibling files and Pillow.
-_SERVING_ONLY = ("image", "box", "two_way")
+# These blocks would have the shim load sibling files and Pillow. Its /health gives what matters.
+_SERVING_ONLY = ("image", "two_way")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _import(path: Path) -> Any:
         raise BadSetting(
             f"--shim: {path} is not a decision shim: it lacks Contract or render_state"
         )
-    # The latest shim downloads linked images as it collects them. Only their number matters here.
+    # The latest shim downloads linked images as it collects them. Here each stays a link.
     module.fetch_image_url = lambda url, max_bytes=None: url
     return module
 

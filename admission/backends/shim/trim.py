@@ -37,8 +37,9 @@ async def refusal_if_it_would_cut(
     decision: Decision, count: Count, shim: Shim, encode: Encode
 ) -> Refusal | None:
     """Apply the shim's own rule to a decision, before it is sent."""
-    images = len(decision.inline_images) + decision.linked_images
-    set_aside = images * shim.tokens_allowed_per_image
+    if not decision.questions:
+        return None  # the shim never cuts the prompt of a box question
+    set_aside = len(decision.images) * shim.tokens_allowed_per_image
     most_record = record_limit(shim)
     most_context = context_limit(shim)
     at_most = count.longest + _SEAM_TOKENS

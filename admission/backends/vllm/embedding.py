@@ -130,7 +130,7 @@ class _Prefix:
 class CohereEndpoint(VllmStyleEndpoint[CohereInputs]):
     """/v2/embed, which is /v1/embeddings with a prefix before each text."""
 
-    may_leave_text_out = False
+    needs_skeletons = False
 
     def __init__(self, shared: Shared, calls: CountingCalls) -> None:
         super().__init__(cohere.API, _read_cohere, shared)

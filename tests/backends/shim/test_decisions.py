@@ -167,8 +167,8 @@ async def test_the_record_is_tokenized_once_however_many_questions(serve, start,
         ([], 422, "invalid_request"),
         (b"{nope", 422, "invalid_request"),
         (b"", 422, "invalid_request"),
-        ({"state": "x", "questions": {"q": {"type": "box"}}}, 422, "uncountable"),
-        (decision(assets={"a": {}}), 422, "uncountable"),
+        ({"state": "x", "questions": {"q": {"type": "box"}}}, 422, "invalid_request"),
+        (decision(assets={"a": "Lost words."}), 422, "truncation_refused"),
     ],
 )
 async def test_a_clients_mistake_is_a_4xx_in_the_shims_shape(proxy, body, status, code):

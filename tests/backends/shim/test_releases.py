@@ -1,11 +1,9 @@
 """The shim's later releases, and what the proxy makes of a shim's bills."""
 
-import json
-
 import pytest
 
 from tests.support import images_shim, latest_shim
-from tests.support.requests import CHAT, QUESTIONS, SYSTEM_ONE, chat, decision
+from tests.support.requests import CHAT, QUESTIONS, SYSTEM_ONE, chat, decision, form
 from tests.support.servers import tokens, words
 
 IMAGE = "data:image/png;base64," + "A" * 1000
@@ -23,12 +21,6 @@ def openai_decision(text):
 def change_replies(shim, change):
     decide = shim.shim.decide
     shim.shim.decide = lambda body: change(decide(body))
-
-
-def multipart(request):
-    parts = [json.dumps(request).encode(), b"\x89PNG" * 200]
-    body = b"".join(b"--b\r\nX: y\r\n\r\n" + part + b"\r\n" for part in parts) + b"--b--\r\n"
-    return body, {"Content-Type": "multipart/form-data; boundary=b"}
 
 
 def bill_more(reply):
@@ -59,17 +51,9 @@ async def test_a_linked_image_is_charged_at_the_bound_and_not_fetched(seeing):
 
 
 async def test_multipart_is_parsed_by_the_shims_parser(seeing):
-    reply = await seeing.post(SYSTEM_ONE, *multipart(decision()))
+    reply = await seeing.post(SYSTEM_ONE, *form(decision()))
     assert reply.total == reply.json["usage"]["input_tokens"]
     assert reply.total > (await seeing.post(SYSTEM_ONE, decision())).total + 60
-
-
-async def test_assets_are_refused_only_where_the_shim_would_bind_or_lose_them(serve, start, vllm):
-    older, latest = [await serve(start.shim(vllm, one)) for one in (images_shim, latest_shim)]
-    assert (await older.post(SYSTEM_ONE, *multipart(decision(assets={"a": "part"})))).status == 200
-    assert (await older.post(SYSTEM_ONE, decision(assets={}))).status == 200
-    assert (await older.post(SYSTEM_ONE, decision(assets={"a": IMAGE}))).code == "uncountable"
-    assert (await latest.post(SYSTEM_ONE, decision(assets={}))).code == "uncountable"
 
 
 async def test_a_refusal_whose_numbers_seem_to_fit_says_why(serve, start):
