@@ -68,6 +68,8 @@ def locate_vllm(settings: Settings, health: ShimHealth) -> str:
     """Give the address of the vLLM behind a shim."""
     if settings.vllm:
         return settings.vllm
+    if (health.vllm_address or "").startswith("inprocess://"):
+        return settings.upstream  # the vendor's fork of vLLM runs the shim on its own port
     try:
         origin = parse_origin(health.vllm_address or "")
     except ValueError:
