@@ -39,6 +39,7 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     parser.addoption("--generating-vllm", metavar="URL", help="a vLLM that serves SmolLM2 as smol")
     parser.addoption("--pooling-vllm", metavar="URL", help="a vLLM that embeds or scores as smol")
+    parser.addoption("--deciding-vllm", metavar="URL", help="a vLLM that serves /v1/systemone")
     parser.addoption("--sglang", metavar="URL", help="an SGLang that serves SmolLM2 as smol")
     parser.addoption("--vendor-shim", metavar="FILE", help="the vendor's file, for tests/real")
 

@@ -81,6 +81,18 @@ def place_at(path: Path) -> Place:
     return Place.IMAGES if "image" in field else Place.OTHER
 
 
+def images_in_the_state(state: Any, path: Path) -> Iterator[Path]:
+    """Find the data URIs in a state, for a server that would print them as text."""
+    if isinstance(state, dict):
+        for key, value in state.items():
+            yield from images_in_the_state(value, (*path, key))
+    elif isinstance(state, list):
+        for index, value in enumerate(state):
+            yield from images_in_the_state(value, (*path, index))
+    elif isinstance(state, str) and images.is_data_uri(state):
+        yield path
+
+
 class MarkedDecision:
     """A copy of a decision with markers in it, and where each one stands."""
 

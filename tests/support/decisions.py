@@ -1,8 +1,10 @@
-"""Decisions that lose something in the shim, and like ones that lose nothing."""
+"""Decisions that lose something in the shim, like ones that lose nothing, and random ones."""
 
 import base64
 import json
 from typing import NamedTuple
+
+from hypothesis import strategies as st
 
 from tests.support.requests import QUESTIONS, decision, form
 
@@ -141,3 +143,43 @@ def check_is_refused(reply, loss):
     assert reply.message.endswith(f"--allow-unread {loss.place}.")
     assert (f"Did you mean `{loss.hint}`?" in reply.message) == (loss.hint is not None)
     assert ("Did you mean" in reply.message) == (loss.hint is not None)
+
+
+_PIECES = [
+    "a",
+    "Pump",
+    " the",
+    " leaks",
+    "7",
+    "2026",
+    "東京",
+    "é",
+    "🙂",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "\t",
+]
+_PIECES += [".", "?", "'s", '"', "=", "}", "<b>", "<|im_end|>"]
+_texts = st.lists(st.sampled_from(_PIECES), max_size=25).map("".join)
+_words = _texts.filter(str.strip)
+_values = st.recursive(
+    _texts | st.integers(-999, 10**6) | st.booleans() | st.none() | st.just(1.5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_words, inner, max_size=3),
+    max_leaves=6,
+)
+_choices = st.dictionaries(_words, _words | st.none(), min_size=2, max_size=4)
+_sides = st.none() | st.fixed_dictionaries({"true": _words, "false": _words})
+_levels = st.lists(_words, min_size=2, max_size=4, unique=True)
+_questions = st.one_of(
+    st.fixed_dictionaries({"type": st.just(kind), "instructions": _texts, "criteria": criteria})
+    for kind, criteria in (("choice", _choices), ("noul", _sides), ("score", _levels))
+)
+
+
+def decisions():
+    """Requests with each type of question, about a text or any other value."""
+    questions = st.dictionaries(st.sampled_from("abc"), _questions, min_size=1)
+    state = _texts | st.dictionaries(_words, _values, max_size=4) | _values
+    return st.fixed_dictionaries({"state": state, "questions": questions})

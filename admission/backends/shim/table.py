@@ -80,7 +80,7 @@ def _without_the_shim(site: Site, engine: Server, fault: str) -> Unwell:
     assert engine.identity
     engine.identity.kept.put("shim", None)
     routes = _uncounted(site) | _routes_of(engine) | rows(_NO_OTHER_ROUTE)
-    spared = [row.api for row in engine.routes.values()]
+    spared = [row.api for row in engine.routes.values() if row.api not in KIND.apis]
     return Unwell(replace(engine, kind=KIND.name, routes=routes), fault, spared)
 
 
@@ -109,8 +109,12 @@ def in_front_of(site: Site, engine: Server, shim: Shim, identity: Identity) -> S
 
 
 def _routes_of(engine: Server) -> dict[str, Row]:
-    """The shim's clients may use the vLLM behind it, but not manage it."""
-    return {path: row for path, row in engine.routes.items() if not row.api.manages_by}
+    """The shim's clients may use the vLLM behind it, but not manage it or ask it for decisions."""
+    return {
+        path: row
+        for path, row in engine.routes.items()
+        if not row.api.manages_by and row.api not in KIND.apis
+    }
 
 
 def unidentified(site: Site, engine_origin: str | None) -> Server:

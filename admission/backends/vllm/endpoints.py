@@ -6,6 +6,9 @@ from functools import partial
 from typing import Any
 
 from admission.apis.common import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from admission.apis.decisions import OPENAI_DECISIONS, SYSTEM_ONE
+from admission.backends.vllm import decisionreader
+from admission.backends.vllm.decisions import DecisionEndpoint
 from admission.backends.vllm.embedding import CohereEndpoint, PoolingEndpoint
 from admission.backends.vllm.invocations import INVOCATIONS, InvocationsEndpoint
 from admission.backends.vllm.releases import Release
@@ -43,6 +46,7 @@ def endpoints(shared: Shared, calls: CountingCalls, release: Release) -> list[En
         pooling=PoolingEndpoint(INVOCATIONS, read_pooling, shared, calls),
         rerank=rerank,
         score=score,
+        decisions=DecisionEndpoint(INVOCATIONS, decisionreader.read, shared, calls),
     )
     return [
         chats,
@@ -54,6 +58,8 @@ def endpoints(shared: Shared, calls: CountingCalls, release: Release) -> list[En
         rerank,
         score,
         CohereEndpoint(shared, calls),
+        DecisionEndpoint(SYSTEM_ONE, decisionreader.read, shared, calls),
+        DecisionEndpoint(OPENAI_DECISIONS, decisionreader.read_openai, shared, calls),
         invocations,
     ]
 

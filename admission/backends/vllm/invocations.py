@@ -8,20 +8,22 @@ from admission.apis import envelopes
 from admission.apis.common import CHAT, COMPLETIONS
 from admission.backends.vllmstyle import Shared
 from admission.core.api import Api
+from admission.core.count import Count
 from admission.core.endpoint import Endpoint, PendingCount
 from admission.core.errors import Refusal, invalid, uncountable
 from admission.core.job import Caller, Job
-from admission.core.jsonbody import JsonObject
+from admission.core.jsonbody import JsonObject, object_or_empty
 from admission.counting.calls import CountingCalls
 from admission.counting.readers.pooling import POOLING_API
 from admission.counting.readers.scoring import RERANK_API, RERANK_SHAPE, SCORE_API, SCORE_SHAPES
 
 _APIS = (CHAT, COMPLETIONS, POOLING_API, RERANK_API, SCORE_API)
+_DECISION_SHAPE = ("state", "questions")
 INVOCATIONS = Api(
     name="/invocations",
     envelope=envelopes.openai,
-    text_fields=tuple(field for api in _APIS for field in api.text_fields),
-    answer_keys=("choices", "data", "results"),
+    text_fields=(*(field for api in _APIS for field in api.text_fields), *_DECISION_SHAPE),
+    answer_keys=("choices", "data", "results", "answers"),
 )
 
 
@@ -45,6 +47,7 @@ class InvocationsEndpoint(Endpoint[Invoked]):
         pooling: Endpoint[Any],
         rerank: Endpoint[Any],
         score: Endpoint[Any],
+        decisions: Endpoint[Any] | None = None,
     ) -> None:
         """With no `calls` there is no server to ask, and the model is taken to generate."""
         super().__init__(INVOCATIONS, shared.identity, shared.cuts)
@@ -54,6 +57,7 @@ class InvocationsEndpoint(Endpoint[Invoked]):
         self._pooling = pooling
         self._rerank = rerank
         self._score = score
+        self._decisions = decisions
         self._generates = True
 
     async def prepare(self, caller: Caller) -> None:
@@ -66,6 +70,12 @@ class InvocationsEndpoint(Endpoint[Invoked]):
             with suppress(Refusal):
                 await self._rerank.prepare(caller)
                 await self._score.prepare(caller)
+
+    def parse(self, body: bytes, content_type: str) -> JsonObject:
+        parsed = super().parse(body, content_type)
+        if self._decisions and _has_all(parsed, _DECISION_SHAPE):
+            return self._decisions.parse(body, content_type)
+        return parsed
 
     def read(self, body: JsonObject) -> Job[Invoked]:
         endpoint = self._endpoint_for(body)
@@ -80,6 +90,14 @@ class InvocationsEndpoint(Endpoint[Invoked]):
         (invoked,) = job.prompts
         return await invoked.endpoint.show(invoked.job, caller)
 
+    def check_reply(self, count: Count, payload: bytes) -> None:
+        if self._decisions and "answers" in object_or_empty(payload):
+            self._decisions.check_reply(count, payload)
+
+    def may_cut(self, job: Job[Invoked]) -> bool:
+        is_decision = job.param == "state"
+        return is_decision or super().may_cut(job)
+
     def _endpoint_for(self, body: JsonObject) -> Endpoint[Any]:
         """Find the one API whose fields a body has. With those of two, either might run."""
         by_fields: dict[tuple[str, ...], Endpoint[Any]] = {
@@ -90,6 +108,8 @@ class InvocationsEndpoint(Endpoint[Invoked]):
             RERANK_SHAPE: self._rerank,
             **dict.fromkeys(SCORE_SHAPES, self._score),
         }
+        if self._decisions:
+            by_fields[_DECISION_SHAPE] = self._decisions
         present = [fields for fields in by_fields if _has_all(body, fields)]
         if not present:
             raise invalid("The body has no `messages`, `prompt`, `input`, or query with documents.")

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 
-from admission.apis import common
+from admission.apis import common, decisions
 from admission.backends.probe import Kind, Look, unhealthy
 from admission.backends.vllm.endpoints import endpoints
 from admission.backends.vllm.invocations import INVOCATIONS
@@ -183,6 +183,8 @@ KIND = Kind(
         scoring.RERANK_API,
         scoring.SCORE_API,
         cohere.API,
+        decisions.SYSTEM_ONE,
+        decisions.OPENAI_DECISIONS,
         INVOCATIONS,
         *(row.api for row in PASSED),
     ),
