@@ -16,6 +16,7 @@ from admission.core.jsonbody import JsonObject, encode
 from admission.proof.datasets import finder, samples
 from admission.proof.datasets.datafile import Row, files_of, open_data
 from admission.proof.datasets.finder import RecordSearch
+from admission.proof.datasets.questions import other_forms_of
 from admission.proof.datasets.records import Reading
 from admission.proof.ledger.comparison import Claims, Comparison
 from admission.proof.ledger.format import VERSION
@@ -108,6 +109,15 @@ def _sources_in(name: str, run: Outcomes) -> tuple[list[_Source], list[str]]:
     return sources, [f"The samples in {name} are older than the run."]
 
 
+def _forms_of(body: JsonObject) -> Iterator[JsonObject]:
+    """Give a request, and then a decision with its state as a client may have written it."""
+    yield body
+    if "questions" in body:
+        field = "state" if "state" in body else "input"
+        for state in other_forms_of(body.get(field)):
+            yield body | {field: state}
+
+
 class _Comparer:
     """Works out the keys under which each record would stand in the ledger, and claims them."""
 
@@ -180,11 +190,12 @@ class _Comparer:
         self, body: JsonObject, text_fields: Sequence[str], context: str | None = None
     ) -> list[int]:
         """Give the keys of a request's prompts, in the first of its forms that the run has."""
-        for version in self._versions:
-            fingerprints = fingerprint.fingerprints(body, text_fields, version)
-            keys = list(map(key_of, fingerprints))
-            if keys and all(key in self._run.prompts for key in keys):
-                return keys
+        for form in _forms_of(body):
+            for version in self._versions:
+                fingerprints = fingerprint.fingerprints(form, text_fields, version)
+                keys = list(map(key_of, fingerprints))
+                if keys and all(key in self._run.prompts for key in keys):
+                    return keys
         text = fingerprint.plain_text(body, text_fields)
         if text is None or self._tokens is None or not self._run.has_token_ids:
             return keys

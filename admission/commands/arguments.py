@@ -140,6 +140,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading a data set").add_argument
     add("--template", metavar="TEXT", help='Prompt to make of each row, as in "Read: {text}"')
     add("--jinja", metavar="TEXT", help="The same in Jinja, as in an lm-eval task")
+    add("--questions", metavar="FILE", help="JSON file of questions, to make each row a decision")
     add("--id-field", metavar="NAME", help="Field that holds each row's id")
     add("--rows", metavar="PATH", help="Keys that lead to nested rows, as in data.paragraphs")
     add("--no-header", action="store_true", help="No names in the first row; {0} is column one")

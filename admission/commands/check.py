@@ -80,8 +80,7 @@ async def _prepare(gate: Gate, reading: Reading, *, offline: bool) -> None:
     if reason := gate.watch.state.reason:
         raise BadSetting(f"cannot count: {reason}")
     if reading.route and gate.route("POST", reading.route).endpoint is None:
-        why = "is not a counted route on this server (a decision route needs --shim)"
-        raise BadSetting(f"--route: {reading.route} {why}")
+        raise BadSetting(f"--route: {reading.route} is not a counted route on this server")
 
 
 async def _judge(gate: Gate, record: Record, model: str | None) -> Verdict:

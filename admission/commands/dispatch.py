@@ -67,6 +67,7 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
     from admission.commands.report import report
     from admission.commands.run import Plan, run
     from admission.proof.datasets.datafile import Layout
+    from admission.proof.datasets.questions import load_questions
     from admission.proof.datasets.records import Reading
 
     layout = Layout(
@@ -81,6 +82,8 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
         fields=options.get("field", ()),
         id_field=options.get("id_field"),
         layout=layout,
+        questions=load_questions(options["questions"]) if "questions" in options else None,
+        is_for_a_shim=settings.shim is not None,
     )
     model = options.get("model")
     against = options.get("against", ())

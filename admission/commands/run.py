@@ -93,7 +93,7 @@ def _check_plan(settings: Settings, plan: Plan) -> None:
             raise BadSetting(f"--ledger: {ledger} exists, and a run needs a new file")
     report.check_outputs([plan.html, plan.json], [*plan.against, str(ledger)])
     if plan.reading.makes_text and not plan.against:
-        raise BadSetting("--field, --template and --jinja need the data set; give it in --against")
+        raise BadSetting("--field, --template, --jinja and --questions need data in --against")
     if plan.reading.makes_text and not plan.reading.fields:
         for name in plan.against:
             _check_template_on(name, plan.reading, settings.max_body_bytes)

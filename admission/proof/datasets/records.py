@@ -1,5 +1,6 @@
 """Make a request of each row of a data set. `check` and `report --against` share this reading."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from admission.core.errors import BadSetting, Refusal, invalid
 from admission.core.jsonbody import JsonObject, leaves
 from admission.proof.datasets import shapes
 from admission.proof.datasets.datafile import Layout
+from admission.proof.datasets.questions import Questions
 from admission.proof.datasets.templates import Braces, Filled, Jinja, lacks, value_at
 
 # The key of the request in each provider's batch file, and the route that the key implies.
@@ -57,11 +59,17 @@ class Reading:
         fields: Sequence[str] = (),
         id_field: str | None = None,
         layout: Layout | None = None,
+        questions: Questions | None = None,
+        is_for_a_shim: bool = False,
     ) -> None:
         ways = [template is not None, jinja is not None, bool(fields)]
         if ways.count(True) > 1:
             raise BadSetting("give only one of --template, --jinja and --field")
+        if questions and fields:
+            raise BadSetting("give only one of --questions and --field")
         self.route = route
+        self._questions = questions
+        self._is_for_a_shim = is_for_a_shim
         self.fields = fields
         self.layout = layout or Layout()
         self._id_field = id_field
@@ -71,7 +79,7 @@ class Reading:
         if jinja is not None:
             self._template = Jinja(jinja)
         # The flags say what a row's text is, so its shape does not matter.
-        self.makes_text = any(ways)
+        self.makes_text = any(ways) or questions is not None
 
     def id_of(self, row: JsonObject) -> Any:
         """Give a row's own id, or None."""
@@ -108,6 +116,8 @@ class Reading:
         return Record(number, row_id, path, body, text_fields=text_fields, ignored=ignored)
 
     def _request_of(self, row: JsonObject) -> _Request:
+        if self._questions:
+            return self._decision(self._questions, row)
         filled = self._template.fill(row) if self._template else _obvious_text(row)
         if filled:
             return self._request_with(filled, row)
@@ -123,15 +133,22 @@ class Reading:
         # An empty cell of a table is no value.
         kept = {name: value for name, value in row.items() if value != "" or name in _MAY_BE_EMPTY}
         body = shapes.restated(kept)
-        return _Request(self.route or shapes.path_of(body), body, {})
+        try:
+            return _Request(self.route or shapes.path_of(body), body, {})
+        except Refusal:
+            self._check_route_is_meant()
+            raise
 
     def _request_with(self, filled: Filled, row: JsonObject) -> _Request:
         """Make the request that carries one text."""
+        self._check_route_is_meant()
         path = self.route or shapes.CHAT
         api = known_api(path)
         text_fields = api.text_fields if api else ("messages",)
         carriers = [name for name in text_fields if name in _CARRIERS]
-        if not carriers or "questions" in text_fields:
+        if "questions" in text_fields and "messages" not in text_fields:
+            raise BadSetting(f"{path} needs questions too; give them with --questions FILE")
+        if not carriers:
             raise BadSetting(f"--template makes one text, and {path} takes more than that")
         value: Any = filled.text
         if carriers[0] == "messages":
@@ -140,6 +157,30 @@ class Reading:
             value = [filled.text]
         left_out = {name: row[name] for name in row if name not in filled.fields_used}
         return _Request(path, {carriers[0]: value}, left_out)
+
+    def _decision(self, questions: Questions, row: JsonObject) -> _Request:
+        """Make the decision whose state is the filled template, or else the whole row."""
+        state: Any = row
+        left_out = {}
+        if self._template:
+            filled = self._template.fill(row)
+            is_an_object = isinstance(filled.sole_value, dict | list)
+            state = filled.sole_value if is_an_object else filled.text
+            left_out = {name: row[name] for name in row if name not in filled.fields_used}
+        if isinstance(questions, dict):
+            body = {"state": state, "questions": questions}
+        else:
+            text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
+            body = {"input": text, "questions": questions}
+        return _Request(self.route or shapes.path_of(body), body, left_out)
+
+    def _check_route_is_meant(self) -> None:
+        """Counted as a chat, a record can pass that is far too long for the shim."""
+        if self._is_for_a_shim and not self.route:
+            raise BadSetting(
+                "the rows are not decisions; give --questions FILE to count them as the shim's "
+                f"states, or a route of vLLM's, as in --route {shapes.CHAT}"
+            )
 
 
 def _obvious_text(row: JsonObject) -> Filled | None:

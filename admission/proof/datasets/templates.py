@@ -22,6 +22,8 @@ class Filled(NamedTuple):
 
     text: str
     fields_used: set[str]
+    # Where the template is one field and nothing else, that field's value.
+    sole_value: Any = None
 
 
 class Braces:
@@ -52,7 +54,11 @@ class Braces:
             text += literal
             if name:
                 text += _text(values[name])
-        return Filled(text, {_steps(name, row)[0] for name in values})
+        fields_used = {_steps(name, row)[0] for name in values}
+        match self._pieces:
+            case [("", str(name))]:
+                return Filled(text, fields_used, values[name])
+        return Filled(text, fields_used)
 
 
 class Jinja:
