@@ -28,6 +28,7 @@ from tests.support.requests import (
     completion,
     decision,
 )
+from tests.support.sweep import ALLOW_TOOLS
 from tests.support.wire import raw_post
 
 
@@ -38,7 +39,7 @@ def generating(request):
 
 @pytest.fixture(scope="module")
 def proxy(shared, generating):
-    return shared.proxy(generating, "--default-max-tokens", 1)
+    return shared.proxy(generating, "--default-max-tokens", 1, *ALLOW_TOOLS)
 
 
 def billed(reply):
@@ -57,7 +58,10 @@ def test_the_requests_that_are_easy_to_get_wrong(proxy, name):
     """The values are for vLLM 0.32 with the probe template."""
     path, body, outcome, _ = FAULTS[name]
     reply = proxy.post(path, body)
-    if isinstance(outcome, int):
+    if name == "not sliced":
+        # With no permission to cut, vLLM rejects a text of so many characters before it counts.
+        assert (reply.outcome, reply.total) == ((400, None), outcome)
+    elif isinstance(outcome, int):
         assert reply.total == billed(reply) == outcome
     else:
         assert reply.outcome == ((422, outcome) if outcome else (400, None))

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from admission.apis.decisions import SYSTEM_ONE
 from admission.apis.fingerprint import fingerprints
 from admission.backends.ollama.table import GENERATE
-from admission.backends.shim.decisions import SYSTEM_ONE
 from tests.proof.ledger.test_ledger import report, report_now
 from tests.support.requests import CHAT, DATA, chat, completion
 
