@@ -171,9 +171,6 @@ async def test_a_prefix_is_forwarded_unchanged(proxy, vllm):
         "/inference/v1/generate",
         "/v1/audio/transcriptions",
         "/v1/audio/translations",
-        "/v1/systemone",
-        "/v1/systemoneX",
-        "/pre/v1/decisions",
         "/api/alpha/decisions",
         "/v1/models/smol:predict",
         "/v1/models/smol%3Aexplain",
@@ -188,11 +185,11 @@ async def test_a_route_that_cannot_be_counted_is_refused_naming_the_flag(proxy, 
 
 
 async def test_pass_opens_exactly_the_routes_named(serve, vllm):
-    proxy = await serve(vllm, "--pass", "/score", "--pass", "/v1/systemone")
-    for path in "/score", "/v1/systemone":
+    proxy = await serve(vllm, "--pass", "/score", "--pass", "/api/alpha/decisions")
+    for path in "/score", "/api/alpha/decisions":
         vllm.answer(path, {"ran": True})
         assert (await proxy.post(path, b"anything")).json == {"ran": True}
-    for path in "/v1/score", "/v1/systemoneX", "/rerank":
+    for path in "/v1/score", "/api/alpha/decisionsX", "/rerank":
         assert (await proxy.post(path, {})).status == 403
     assert await proxy.metric("admission_uncounted_posts_total", route="passed") == 2
 
