@@ -71,7 +71,7 @@ FUZZ ?= 60000
 fuzz: .venv/dev
 	FUZZ=$(FUZZ) $(PYTEST) --numprocesses 2 tests/test_proportion.py tests/test_fuzz.py
 
-# Plants small faults in the core, the gate and the auditor, and lists those that no test finds.
+# Plants small faults in the core, the gate, the auditor and the checks, and lists those that live.
 mutants: .venv/dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[mutants]'
 	$(BIN)/mutmut run

@@ -18,10 +18,13 @@ from admission.core.job import ExpansionLimit
 from admission.core.jsonbody import parse_object
 from admission.proof.datasets import samples
 from admission.proof.datasets.datafile import Layout, open_data
+from admission.proof.datasets.finder import RecordSearch
 from admission.proof.datasets.records import Reading
-from admission.proof.ledger.findings import Report
-from admission.proof.ledger.outcomes import Outcomes
-from admission.proof.ledger.page import page
+from admission.proof.ledger.ledger import Ledger
+from admission.proof.verdict import terminal
+from admission.proof.verdict.evidence import Evidence
+from admission.proof.verdict.page import page
+from admission.proof.verdict.report import Report
 from admission.server.searching import wordings
 from tests.apis.test_replies import REPLIES
 from tests.support import agents
@@ -38,7 +41,7 @@ ROWS = [
     {"doc_id": 0, "arguments": {"gen_args_0": {"arg_0": ["[]"], "arg_1": " a"}}},
 ]
 FIELDS = ("messages", "input", "prompt", "tools", "system", "state", "questions")
-LEDGER = (DATA / "ledger-v2.jsonl").read_bytes().splitlines()
+LEDGER = b"".join((DATA / f"ledger-v{n}.jsonl").read_bytes() for n in (2, 3)).splitlines()
 
 
 @st.composite
@@ -102,7 +105,9 @@ def test_data_files(file, how, layout):
     with saved(*file) as name, open_data(name, 1 << 20, layout) as data:
         for number, row in data.rows():
             record = Reading(**how).record(number, row)
-            assert record.fault or record.body is not None or "fields" in how
+            assert record.fault or record.body is not None
+            with contextlib.suppress(Refusal):
+                RecordSearch([Reading(**how).searchable(row)]).sighting([b"a" * 30])
             if isinstance(row, dict) and samples.is_sample(row):
                 for asked in samples.requests_of(row):
                     fingerprint.fingerprints(asked.body, asked.body)
@@ -113,6 +118,8 @@ def test_data_files(file, how, layout):
 def test_ledgers(at, data):
     line = data.draw(mangled(st.just(LEDGER[at])) | damaged([parse_object(LEDGER[at])]))
     with saved("run.jsonl", b"\n".join([*LEDGER[:at], line, *LEDGER[at + 1 :]])) as name:
-        findings = Report.of(Outcomes.read([name]), None)
-        assert findings.as_json()["ok"] == findings.verdict.startswith("This run was whole")
-        assert page(findings, {}, "").startswith("<!doctype html>")
+        report = Report(Evidence.of(Ledger.read([name])))
+        assert report.as_json({})["ok"] == terminal.lines(report)[-1].startswith(
+            "This run was whole"
+        )
+        assert page(report, {}).startswith("<!doctype html>")

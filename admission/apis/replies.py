@@ -12,6 +12,9 @@ from admission.core.jsonbody import JsonObject, encode
 _HIT_LIMIT = re.compile(
     rb'(?:reason|stop_type)":\s{0,8}"(?:length|max_tokens|max_output_tokens|limit)"'
 )
+# An API that can give several answers in one reply has one of these for each.
+_ANSWER_END = re.compile(rb'"(?:finish_reason|stop_type)":\s{0,8}"(\w{1,32})"')
+_AT_A_LIMIT = (b"length", b"limit")
 _OUTPUT = re.compile(rb'"(?:completion_tokens|output_tokens|eval_count)":\s{0,8}(\d{1,12})')
 _STREAM_ERROR = re.compile(rb'\n(?:event: ?error|error: |(?:data: ?)?\{"error":)')
 STREAM_END = re.compile(
@@ -24,6 +27,8 @@ _DECODER = json.JSONDecoder()
 _BATCH_BYTES = 16384
 # So much of a batch is searched again with the next, for a match that spans the two.
 _OVERLAP_BYTES = 64
+# Any further answers of one reply go uncounted, so that an endless one takes no memory.
+_MOST_ANSWERS = 65536
 # No usage is longer.
 _USAGE_BYTES = 2048
 # Parsing holds up every other request, so a larger reply is judged by its two ends.
@@ -34,6 +39,7 @@ _MOST_INFLATED = 64 << 20
 _REPORTED_APART = ("cache_read_input_tokens", "cache_creation_input_tokens", "image_tokens")
 # Plain searches for these are many times quicker than the patterns, and rule out most batches.
 _HINTS_OF_A_LIMIT = (b'"length"', b'"max_', b'"limit"')
+_HINTS_OF_AN_ANSWER = (b'_reason":"', b'_reason": "', b"stop_type")
 _HINTS_OF_AN_END = (b"DONE", b"true", b"_stop", b"response.")
 
 
@@ -42,7 +48,10 @@ class Answered:
     """A reply that held an answer, and came to its end."""
 
     usage: int | None
-    hit_output_limit: bool
+    # How many answers it lists, which is 0 in an API that has only one.
+    answers: int = 0
+    # The positions of those that stopped at their output limit.
+    stopped: tuple[int, ...] = ()
     output_tokens: int | None = None
 
 
@@ -67,6 +76,8 @@ class ReplyScanner:
         self._latest_usage = b""
         self._earlier_usage = b""
 
+        self._answers = 0
+        self._stopped: list[int] = []
         self._hit_limit = False
         self._failed = False
         self._has_event = False
@@ -95,7 +106,10 @@ class ReplyScanner:
         if self._failed or not is_whole:
             return None
         output = _OUTPUT.search(self._latest_usage)
-        return Answered(usage, self._hit_limit, int(output[1]) if output else None)
+        stopped = tuple(self._stopped)
+        if self._hit_limit and not self._answers:
+            stopped = (0,)
+        return Answered(usage, self._answers, stopped, int(output[1]) if output else None)
 
     def _is_answer(self, *, has_usage: bool) -> bool:
         if self._searched_bytes > _PARSED_BYTES:
@@ -153,9 +167,19 @@ class ReplyScanner:
                 self._latest_usage = batch[start : start + _USAGE_BYTES]
         if _has_any(batch, _HINTS_OF_A_LIMIT) and _HIT_LIMIT.search(batch):
             self._hit_limit = True
+        if _has_any(batch, _HINTS_OF_AN_ANSWER):
+            self._search_answers(batch)
         if self._streamed:
             self._search_events(batch)
         self._tail = batch[-_OVERLAP_BYTES:]
+
+    def _search_answers(self, batch: bytes) -> None:
+        for match in _ANSWER_END.finditer(batch):
+            is_new = match.end() > len(self._tail)
+            if is_new and self._answers < _MOST_ANSWERS:
+                if match[1] in _AT_A_LIMIT:
+                    self._stopped.append(self._answers)
+                self._answers += 1
 
     def _search_events(self, batch: bytes) -> None:
         if b"{" in batch:

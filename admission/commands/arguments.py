@@ -23,7 +23,7 @@ other commands, each with its own --help:
   run -- COMMAND  Run a benchmark or an agent through the proxy, and report
   doctor          Test the server and the settings, and say how to fix a fault
   check FILE      List the records of a data set that would be refused
-  report LEDGER   Say whether every prompt of a past run was answered whole
+  report LEDGER   Say whether every prompt of a past run was read whole
   demo            Show a cut and its refusal, on a simulated server"""
 _COMMANDS = {
     "serve": _ABOUT,
@@ -34,7 +34,7 @@ _COMMANDS = {
     "demo": "Show a text that a shim cuts and the proxy refuses, on a simulated vLLM.",
     "check": "List the records of a data set that would be refused. None is answered.\n"
     "It exits 0 if all fit, 1 if any is refused or unreadable, and 2 if it could not check.",
-    "report": "Say whether every prompt of a run was answered whole, from the run's ledger.\n"
+    "report": "Say whether every prompt of a run was read whole, from the run's ledger.\n"
     "It exits 0 if so, 1 if not, and 2 if it could not read its input.",
     "doctor": "Test the server, the tokenizer and the limits, with a few tiny real requests.\n"
     "It exits 0 if all is well, and 1 if not.",
@@ -108,6 +108,7 @@ def _parser_for(command: str) -> argparse.ArgumentParser:
         case "check":
             add("file", metavar="FILE", help=_DATA_FILE)
             add("--json", action="store_true", dest="as_json", help=_VERDICTS_AS_JSON)
+            add("--model", metavar="NAME", help="Model to use for every row")
             _add_reading(parser)
         case "report":
             add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order")
@@ -134,6 +135,7 @@ def _add_reporting(parser: argparse.ArgumentParser, files_after_against: int | s
         help="Data set, or lm-eval's samples; repeatable",
     )
     add("--field", metavar="NAME", action="append", help="Field to find in a prompt; repeatable")
+    add("--model", metavar="NAME", action="append", help="Model under test, or an agent's model")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -146,7 +148,6 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--no-header", action="store_true", help="No names in the first row; {0} is column one")
     add("--quotes", choices=("standard", "spaced", "none"), help="How a table's quotes are read")
     add("--route", metavar="PATH", help="Route of every row, if its shape does not tell")
-    add("--model", metavar="NAME", help="Model to use, for a row or for an agent")
     add("--offline", action="store_true", help="Ask no server, and count with --tokenizer alone")
 
 

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -13,7 +14,8 @@ from admission.core.limits import UNLIMITED
 from admission.core.verdict import Verdict
 from admission.proof.datasets.datafile import DataFile, Folder
 from admission.proof.datasets.records import Record
-from admission.proof.ledger import sizes
+from admission.proof.verdict import sizes
+from admission.proof.verdict.words import counted, listed
 from admission.runtime.logs import printable
 
 _MOST_FIELDS_NAMED = 20
@@ -62,6 +64,9 @@ class CheckOutput:
         self._task = self.progress.add_task("", total=source.size)
         self._sizes = Counter[int]()
         self._ignored = IgnoredFields()
+        # How many rows were counted for each route, and from which of their fields.
+        self._routes = Counter[str]()
+        self._fields = defaultdict[str, dict[str, None]](dict)
         # The smallest cap that would admit every request so far.
         self._least_cap = 0
         self._too_long = 0
@@ -75,8 +80,9 @@ class CheckOutput:
         self._tally(record, verdict)
         if self._as_json:
             where = {"line": record.number, "custom_id": record.id, "route": record.path}
-            ignored = {"ignored": [name for name, _ in record.ignored]}
-            print(json.dumps(where | verdict.summary() | ignored))
+            ignored = [name for name, _ in record.ignored]
+            read = {"fields": record.counted_fields, "ignored": ignored}
+            print(json.dumps(where | verdict.summary() | read))
         elif verdict.refusal:
             print(printable(_describe(record, verdict.refusal, verdict.count)))
         description = f"{self.lines} lines, {self.refused} refused"
@@ -84,17 +90,32 @@ class CheckOutput:
 
     def summarise(self) -> None:
         """Print what all the records came to."""
-        warnings = [printable(warning) for warning in self._ignored.warnings()]
+        warnings = self._ignored.warnings()
+        doubts = list(warnings)
+        if self._source.doubt_about_header:
+            doubts.append(self._source.doubt_about_header)
         if self._as_json:
-            for warning in warnings:
-                print(warning, file=sys.stderr)
+            for doubt in doubts:
+                print(printable(doubt), file=sys.stderr)
             return
+        notes = [printable(note) for note in (*self._what_was_counted(), *doubts)]
         if self._sizes:
             print("", *self._describe_sizes(), sep="\n")
         fit = f"{self.lines - self.refused} of {self.lines} fit"
         if warnings:
             fit += ", but not all of each row was read"
-        print("", *warnings, f"{fit}; {self.refused} would be refused.", sep="\n")
+        print("", *notes, f"{fit}; {self.refused} would be refused.", sep="\n")
+
+    def _what_was_counted(self) -> Iterator[str]:
+        for route, rows in self._routes.items():
+            fields = listed(f"`{name[:80]}`" for name in self._fields[route])
+            sentence = f"{counted(rows, 'row')} counted for {route}, from {fields}."
+            if route == "/v1/completions" and "prompt" in self._fields[route]:
+                sentence += (
+                    " Those are bare completions, with no chat template. "
+                    'To count them as chats, give --template "{prompt}".'
+                )
+            yield sentence
 
     def _tally(self, record: Record, verdict: Verdict) -> None:
         code = verdict.refusal.code if verdict.refusal else None
@@ -109,6 +130,10 @@ class CheckOutput:
         if not count:
             return
         self._sizes[count.longest] += 1
+        route = str(record.path)[:80]
+        if route in self._routes or len(self._routes) < _MOST_FIELDS_NAMED:
+            self._routes[route] += 1
+            self._fields[route] |= dict.fromkeys(record.counted_fields[:_MOST_FIELDS_NAMED])
         if not count.exact:
             self._inexact += 1
         if code is Code.CONTEXT_LENGTH_EXCEEDED:

@@ -85,22 +85,31 @@ def _run_on_files(command: str, settings: Settings, options: dict[str, Any]) -> 
         questions=load_questions(options["questions"]) if "questions" in options else None,
         is_for_a_shim=settings.shim is not None,
     )
-    model = options.get("model")
+    models = options.get("model", ())
     against = options.get("against", ())
     html = options.get("html")
     as_json = options.get("as_json", False)
     if command == "check":
         offline = options.get("offline", False)
+        model = options.get("model")
         work = check(
             settings, options["file"], reading, model=model, offline=offline, as_json=as_json
         )
     elif command == "run":
         if "port" not in options:  # the usual port may be a running proxy's
             settings = settings.model_copy(update={"port": 0})
-        plan = Plan(options["child"], against, reading, html, options.get("json"), model)
+        plan = Plan(options["child"], against, reading, html, options.get("json"), models)
         work = run(settings, plan)
     else:
-        work = report(settings, options["ledgers"], against, reading, html=html, as_json=as_json)
+        work = report(
+            settings,
+            options["ledgers"],
+            against,
+            reading,
+            models=models,
+            html=html,
+            as_json=as_json,
+        )
 
     # asyncio's own handler would wait for the next await, and reading a file has none.
     before = signal.signal(signal.SIGINT, _leave_at_once)

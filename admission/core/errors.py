@@ -126,6 +126,12 @@ class Refusal(Exception):
             self.server_body = {"error": {**error, "message": self.message, "param": self.param}}
         return self
 
+    def add_advice(self, sentence: str) -> None:
+        """Put a sentence after the message, and after the server's own if that is passed on."""
+        self.message = f"{self.message} {sentence}"
+        if self.server_body:
+            self.server_body = {"error": {**self.server_body["error"], "message": self.message}}
+
     def detached(self) -> Self:
         """Drop the traceback, which would hold the request's body until a garbage collection."""
         self.__context__ = None

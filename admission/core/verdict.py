@@ -42,6 +42,8 @@ class Verdict:
     changed_body: bytes | None = None
     # The output limit that was written into the body, if one was.
     output: OutputLimit | None = None
+    # The client has set an output limit.
+    has_own_output_limit: bool = False
     # Names each other change to the body.
     rewrote: tuple[str, ...] = ()
     # The reply, if counting has made it already.

@@ -90,8 +90,8 @@ class Gate:
                 check_unread(unread, self.policy.allowed_unread)
 
             changed_body = request.body if with_new_roles else None
+            ask = measurement.output or job.output
             if output or job.switches_to_disable:
-                ask = measurement.output or job.output
                 rewrite = partial(_rewritten_body, pending, request, ask, output)
                 changed_body = await request.work_on_body(rewrite)
         except Refusal as refusal:
@@ -106,6 +106,7 @@ class Gate:
             may_cut=pending.endpoint.may_cut(job),
             changed_body=changed_body,
             output=output,
+            has_own_output_limit=ask is not None and ask.tokens is not None,
             rewrote=rewrote,
             answer=measurement.answer,
         )

@@ -49,7 +49,10 @@ class Parsed:
 
     route: Route
     request: Request
+    # These three are for the ledger.
     fingerprints: tuple[str, ...] = ()
+    model: str | None = None
+    only_scores: bool = False
     refusal: Refusal | None = None
     pending: PendingJob | None = None
 
@@ -82,7 +85,12 @@ def _parse(parsed: Parsed, policy: Policy) -> Parsed:
     route, request = parsed.route, parsed.request
     body, fault = _parsed_body(route, request)
     if request.needs_fingerprints:
-        parsed = replace(parsed, fingerprints=_fingerprints(body, route, request))
+        parsed = replace(
+            parsed,
+            fingerprints=_fingerprints(body, route, request),
+            model=_model_of(body or {}, route),
+            only_scores=_only_scores(body or {}),
+        )
     if route.endpoint is None or parsed.refusal:
         return parsed
     if body is None:
@@ -104,6 +112,21 @@ def _parsed_body(route: Route, request: Request) -> tuple[JsonObject | None, Ref
 def _fingerprints(body: JsonObject | None, route: Route, request: Request) -> tuple[str, ...]:
     of_prompts = fingerprint.fingerprints(body, route.api.text_fields) if body else []
     return tuple(of_prompts) or (fingerprint.of_bytes(request.body),)
+
+
+def _model_of(body: JsonObject, route: Route) -> str | None:
+    model = body.get("model")
+    if model and isinstance(model, str):
+        return model[:_LONGEST_MODEL_NAME]
+    is_the_only_one = len(route.server.models) == 1
+    return next(iter(route.server.models)) if is_the_only_one else None
+
+
+def _only_scores(body: JsonObject) -> bool:
+    """Whether a request asks how likely some tokens are, as a harness does for each choice."""
+    limit = body.get("max_tokens", body.get("max_completion_tokens"))
+    odds = body.get("logprobs"), body.get("prompt_logprobs")
+    return limit in (0, 1) and any(asked is not None and asked is not False for asked in odds)
 
 
 def _read_prompts(

@@ -1,6 +1,8 @@
 """The handler of every request: the proxy's own routes, the guards, and the way to the rest."""
 
 import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -34,12 +36,22 @@ _OWN_APIS = {api.name: api for api in (_LIMITS, _UPSTREAM_METRICS)}
 _DRAINING = "the proxy is shutting down"
 
 
+class Watcher(NamedTuple):
+    """What `run` adds to the proxy, for the one command that it watches."""
+
+    record_search: RecordSearch | None
+    # It hears of each refusal of a request that may run a prompt, before that is sent.
+    on_refusal: Callable[[Exchange, Refusal], None] | None
+
+
 class App:
     """The running proxy. `handle` is called for each request."""
 
-    def __init__(self, gate: Gate, record_search: RecordSearch | None = None) -> None:
+    def __init__(self, gate: Gate, watcher: Watcher | None = None) -> None:
         self.gate = gate
+        self._watcher = watcher
         self._metrics = Metrics()
+        record_search = watcher.record_search if watcher else None
         self.pipeline = Pipeline(gate, self._metrics, record_search)
         self._cors = Cors(gate.site.client)
         self.capacity = Capacity()
@@ -65,7 +77,8 @@ class App:
             if pipeline.bookkeeper:
                 pipeline.bookkeeper.reopen(settings.ledger)
             elif settings.ledger:
-                pipeline.bookkeeper = Bookkeeper(self.gate, settings.ledger)
+                due = ["end", "command"] if self._watcher else []
+                pipeline.bookkeeper = Bookkeeper(self.gate, settings.ledger, due)
         except BadSetting:
             self.gate.configure(before)
             raise
@@ -128,6 +141,8 @@ class App:
         try:
             response = await self._serve(exchange, route, path)
         except Refusal as refusal:
+            if self._watcher and self._watcher.on_refusal and exchange.is_for_ledger:
+                self._watcher.on_refusal(exchange, refusal)
             response = exchange.refuse(refusal, refusal_status)
         except Exception as error:
             log_crash("request_crashed", error, id=exchange.id)

@@ -7,6 +7,7 @@ from admission.core.audit import Confirmed, Over, Short
 from admission.core.errors import not_ready
 from admission.gate.gate import Gate
 from admission.proof.ledger.format import VERSION, Line, RequestLine, ResultLine, RunLine
+from admission.proof.ledger.ledger import model_name
 from admission.proof.ledger.scribe import Scribe
 from admission.runtime.logs import timestamp
 from admission.server.exchange import Exchange
@@ -16,12 +17,12 @@ from admission.server.status import describe
 class Bookkeeper:
     """Turns exchanges into the lines of one process's run."""
 
-    def __init__(self, gate: Gate, path: Path) -> None:
+    def __init__(self, gate: Gate, path: Path, due: list[str]) -> None:
+        """`due` names the lines without which the run is not finished."""
         self._gate = gate
+        self._due = due
         # Tells this process's requests from those of any other in the same file.
         self._run = secrets.token_hex(6)
-        # `run` adds a line of its own after the last one here.
-        self.commands = 0
         self._requests = 0
         self._results = 0
         # The line that was last made of the server and the settings, and those two.
@@ -66,7 +67,6 @@ class Bookkeeper:
             "time": timestamp(),
             "requests": self._requests,
             "results": self._results,
-            "commands": self.commands,
         }
         await self.scribe.written(self.head(), end)
         self.scribe.close()
@@ -85,9 +85,10 @@ class Bookkeeper:
             "billed": exchange.usage,
             "mismatch": isinstance(exchange.audit, Short | Over),
             "confirmed": isinstance(exchange.audit, Confirmed),
-            "hit_output_limit": exchange.hit_output_limit,
-            "hit_written_limit": exchange.hit_written_limit,
+            "answers": exchange.answer_count,
         }
+        if stopped := exchange.stopped_answers:
+            line |= {"stopped": stopped, "stopped_by": exchange.limit_owner}
         if refusal:
             line["code"] = refusal.code.value
         return line
@@ -104,18 +105,21 @@ class Bookkeeper:
             "id": exchange.id,
             "client": exchange.sender.name,
             "route": exchange.api.name,
+            "model": model_name(exchange.model) if exchange.model else None,
             "verdict": verdict,
-            "prompts": tuple(exchange.fingerprints),
-            "tokens": count.prompts,
+            "prompts": list(exchange.fingerprints),
+            "tokens": list(count.prompts),
             "total": count.total if count else None,
             "exact": count.exact if count else None,
         }
         if exchange.unread:
-            line["unread"] = exchange.unread
+            line["unread"] = list(exchange.unread)
         if exchange.records is not None:
             line["records"] = exchange.records
         if refusal := exchange.refusal or exchange.objection:
             line |= {"code": refusal.code.value, "limit": refusal.limit, "over": refusal.over}
+        if exchange.status:
+            line["status"] = exchange.status
         return line
 
     def head(self) -> RunLine:
@@ -140,4 +144,5 @@ class Bookkeeper:
             "limits": {name: limit["value"] for name, limit in status["limits"].items()},
             "caps": {name: client.cap for name, client in clients.items() if client.cap},
             "shadow": status["shadow"],
+            "due": self._due,
         }

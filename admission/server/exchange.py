@@ -17,7 +17,7 @@ from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputLimit
 from admission.core.unread import Place
 from admission.core.verdict import Verdict
-from admission.proof.ledger.format import RecordMatch
+from admission.proof.ledger.format import LimitOwner, RecordMatch
 from admission.server.auth import Sender
 
 SERVER_NAME = "admission-proxy"
@@ -53,6 +53,9 @@ class Exchange:
 
     is_for_ledger: bool = False
     fingerprints: tuple[str, ...] = ()
+    model: str | None = None
+    # It asks only how likely some tokens are, so nobody reads what is generated.
+    only_scores: bool = False
     records: list[RecordMatch] | None = None
     # Its number in the ledger, once it has been entered there to be forwarded.
     ledger_number: int | None = None
@@ -94,11 +97,32 @@ class Exchange:
         """Whether the answer stopped at a limit that the proxy chose, and not the client."""
         if not (self.answer and self.written and self.written.action != "copied"):
             return False
-        return self.answer.hit_output_limit or self.reached_written_limit
+        return bool(self.answer.stopped) or self.reached_written_limit
 
     @property
-    def hit_output_limit(self) -> bool:
-        return self.hit_written_limit or bool(self.answer and self.answer.hit_output_limit)
+    def answer_count(self) -> int:
+        """The answers in the reply. Where it does not list them, each prompt has one."""
+        if self.answer is None or self.only_scores:
+            return 0
+        return max(self.answer.answers, len(self.fingerprints))
+
+    @property
+    def stopped_answers(self) -> list[int]:
+        """The positions of the answers that stopped at an output limit."""
+        if self.answer is None or self.only_scores:
+            return []
+        if self.hit_written_limit and not self.answer.stopped:
+            return [0]
+        return list(self.answer.stopped)
+
+    @property
+    def limit_owner(self) -> LimitOwner:
+        """Who chose the output limit that was in force."""
+        if self.written and self.written.action != "copied":
+            return "proxy"
+        if self.verdict and self.verdict.has_own_output_limit:
+            return "client"
+        return "server"
 
     @property
     def passage(self) -> str:

@@ -53,6 +53,8 @@ class Pipeline:
         started = time.perf_counter()
         parsed = await self._gate.parse(route, request)
         exchange.fingerprints = parsed.fingerprints
+        exchange.model = parsed.model
+        exchange.only_scores = parsed.only_scores
         verdict = await self._gate.judge(parsed)
         del parsed  # it holds the calls that made the count, and a reply can take minutes
         self._note_verdict(exchange, route, verdict, started)
@@ -159,5 +161,5 @@ def _answered_already(exchange: Exchange, answer: bytes, reservation: Reservatio
     reservation.add(len(answer))
     exchange.sent_at = time.perf_counter()
     exchange.usage = exchange.count.total
-    exchange.answer = Answered(exchange.usage, hit_output_limit=False)
+    exchange.answer = Answered(exchange.usage)
     return exchange.reply(answer)

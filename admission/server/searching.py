@@ -1,4 +1,4 @@
-"""Under `run --field`, find the record in each prompt as it passes. Only its digest is kept."""
+"""Under `run --against`, find the record in each prompt as it passes. Only its digest is kept."""
 
 from collections.abc import Collection
 from functools import partial
@@ -13,7 +13,8 @@ from admission.core.errors import Refusal
 from admission.core.jsonbody import JsonObject
 from admission.counting.calls import map_bounded
 from admission.gate.request import Request
-from admission.proof.datasets.finder import RecordSearch, texts_of
+from admission.proof.datasets.finder import RecordSearch
+from admission.proof.datasets.recordtexts import texts_of
 from admission.proof.ledger.format import RecordMatch
 from admission.runtime import workers
 
@@ -86,7 +87,7 @@ def _without_labels(value: Any) -> Any:
 
 
 def _record_in(wording: Wording, search: RecordSearch) -> RecordMatch:
-    match = search.owner(texts_of(wording.texts))
-    if match is None:
+    found = search.sighting(texts_of(wording.texts), wording.weight)
+    if found is None:
         return None
-    return match.digest, match.share, wording.weight
+    return found.digest, found.share, found.weight, found.whole_texts or [], found.reaches_an_end

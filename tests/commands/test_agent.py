@@ -67,7 +67,7 @@ async def test_an_answer_that_stops_at_the_proxys_limit_is_noted_whatever_it_is_
     results = [
         one for one in map(json.loads, ledger.read_text().splitlines()) if one["type"] == "result"
     ]
-    assert [one["hit_written_limit"] for one in results] == [False, True]
+    assert [one.get("stopped_by") == "proxy" for one in results] == [False, True]
 
 
 async def test_developer_becomes_system_only_where_that_gets_it_read(serve, start, vllm):
@@ -112,7 +112,7 @@ def test_each_agent_is_told_its_window_and_its_exit_status_is_the_runs(
         "run", "--agent", *start.server(Ollama(32768)).flags, "--", agent, "go", env=agent_env
     )
     assert (done.returncode, told in done.stdout) == (5, True), done.stdout + done.stderr
-    assert done.stderr.endswith(f"{agent} exited 5. 0 prompts were answered whole, 0 refused.\n")
+    assert f"{agent} exited 5. The server read 0 prompts whole; 0 were refused." in done.stderr
 
 
 def test_a_window_that_is_too_small_is_named_with_its_cure(start, agent_env):
@@ -222,6 +222,6 @@ def test_it_serves_and_runs_without_what_windows_lacks(vllm, tmp_path):
         "-s",
         "{url}/v1/completions",
         "-d",
-        '{"prompt": "a"}',
+        '{"prompt": "a", "max_tokens": 1}',
     ]
     assert subprocess.run(ran, env=clean_env(), capture_output=True).returncode == 0

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from admission.apis.replies import STREAM_END
 from admission.backends.kinds import COUNTED_APIS, KINDS
 from admission.core import facts
-from admission.proof.ledger.outcomes import Outcomes
+from admission.proof.ledger.ledger import Ledger
+from admission.proof.verdict.evidence import Evidence
+from admission.proof.verdict.report import Report
 from tests.contract.requests import generates, request_for, runs_a_prompt
 from tests.standins import STAND_INS
 from tests.standins.base import EVENTS
@@ -83,8 +85,13 @@ class Chain:
     async def outcomes(self):
         await soon(lambda: not self.proxy.app.capacity.requests)
         await self.proxy.written()
-        run = Outcomes.read([str(self._ledger)])
-        return {name: found for name, found in run.tally().items() if found}, run.confirmed()
+        return outcomes_in(self._ledger)
+
+
+def outcomes_in(ledger):
+    report = Report(Evidence.of(Ledger.read([str(ledger)])))
+    tally = {outcome.name.lower(): count for outcome, count in report.tally.items() if count}
+    return tally, report.confirmed
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)
@@ -298,7 +305,7 @@ async def test_a_route_that_pass_opens_is_reported_as_uncounted(chain, serve, tm
     ledger = tmp_path / "passed"
     proxy = await serve(chain.server, "--pass", "/unheard-of", "--ledger", ledger)
     await proxy.post("/unheard-of", {"prompt": "a"})
-    assert Outcomes.read([str(ledger)]).tally()["uncounted"] == 1
+    assert outcomes_in(ledger)[0]["uncounted"] == 1
 
 
 async def test_no_body_makes_the_proxy_fail(chain):

@@ -51,6 +51,19 @@ def parcels():
     samples = [Sample(input=f"Q: {row['q'][:KEPT]}") for row in rows]
     return Task(samples, solver=[system_message("Be brief."), generate()])
 """
+GRADED_TASK = """
+import json
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import GenerateConfig, get_model
+from inspect_ai.scorer import model_graded_qa
+
+@task
+def parcels():
+    samples = [Sample(input=json.loads(row)["q"], target="no") for row in open("data.jsonl")]
+    grader = get_model("openai-api/proxy/smol", config=GenerateConfig(max_tokens=2))
+    return Task(samples, scorer=model_graded_qa(model=grader))
+"""
 SCRIPT = """
 import json, openai
 for row in map(json.loads, open("data.jsonl")):
@@ -137,9 +150,44 @@ def test_the_manuals_commands(vllm, tmp_path, command):
     (tmp_path / "client.py").write_text(source.replace("KEPT", "1000"))
     flags = shlex.split(command.replace("http://127.0.0.1:8000", vllm.url))
     done = run(*flags, env={"PATH": f"{BIN}:{os.environ['PATH']}", "HF_DATASETS_OFFLINE": "1"})
-    assert (done.returncode, "4 of the data set's 4 records" in done.stdout) == (0, True), (
-        done.stderr
-    )
+    assert (done.returncode, "read 4 of 4 records whole" in done.stdout) == (0, True), done.stderr
+
+
+def _lm_eval(folder, examples, length, *flags):
+    given = f"model=smol,base_url={{url}}/v1/completions,tokenizer={MODEL},max_length={length}"
+    command = [BIN / "lm_eval", "--model", "local-completions", "--model_args", given]
+    command += ["--tasks", "parcels", "--include_path", ".", "--num_fewshot", examples]
+    return shlex.join(map(str, [*command, "--log_samples", "--output_path", folder, *flags]))
+
+
+def _report(tmp_path, *arguments):
+    run("run", "--json", "report.json", *arguments, env={"HF_DATASETS_OFFLINE": "1"})
+    return json.loads((tmp_path / "report.json").read_text())
+
+
+def test_a_sweep_is_spoilt_by_its_first_run_and_a_limit_is_stated(vllm, tmp_path):
+    _write_task(tmp_path, "choice")
+    sweep = f"{_lm_eval('out/many', 3, 30)}; {_lm_eval('out/none', 0, 400, '--limit', 2)}"
+    found = _report(tmp_path, "--upstream", vllm.url, "--against", "out", "--", "sh", "-c", sweep)
+    assert (found["ok"], found["records"], len(found["missing"])) == (False, 6, 4)
+    assert all(name.startswith("out/many/") for name in found["missing"])
+    assert ("--limit chose 6 of 8" in found["verdict"], found["answers"]) == (True, 0)
+
+
+@pytest.mark.parametrize("bypasses", [False, True])
+def test_inspects_grader_does_not_vouch_for_a_solver_that_goes_around(
+    start, vllm, tmp_path, bypasses
+):
+    (tmp_path / "client.py").write_text(GRADED_TASK)
+    # The solver is a stand-in under another name, which the proxy never sees.
+    elsewhere = start.vllm()
+    elsewhere.model = "solver"
+    solver = "openai-api/other/solver" if bypasses else "openai-api/proxy/smol"
+    env = {"OTHER_BASE_URL": f"{elsewhere.url}/v1", "OTHER_API_KEY": "unused"}
+    command = BIN / "inspect", "eval", "client.py", "--model", solver, "--max-tokens", 2
+    flags = "--upstream", vllm.url, "--against", "data.jsonl"
+    done = run("run", *flags, "--", *command, "--display", "none", env=env)
+    assert (done.returncode, "No request for `solver`" in done.stdout) == (bypasses, bypasses)
 
 
 def _write_task(tmp_path, kind):

@@ -21,6 +21,8 @@ Row = tuple[int, JsonObject | Refusal]
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # How UTF-16, gzip, zstd, Parquet and a zipped spreadsheet begin.
 _NOT_TEXT = (b"\xff\xfe", b"\xfe\xff", b"{\0", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1", b"PK\3\4")
+# One word or two, the first of which is no number.
+_USUAL_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 _PARQUET_ROWS_AT_ONCE = 256
 # The most that the csv module takes as a limit, with room for a line's end.
 _LARGEST_LINE = 2**31 - 3
@@ -33,10 +35,14 @@ class Layout(NamedTuple):
     quotes: Quotes | None = None
     # The keys that lead from each value of the file to its rows.
     rows: str | None = None
+    # A flag names some column by its position, as {0} does.
+    uses_positions: bool = False
 
 
 class Folder:
     """Each file is a row, with its path as `id` and what it holds as `text`."""
+
+    doubt_about_header = None
 
     def __init__(self, name: str, limit: int) -> None:
         self._root = Path(name)
@@ -79,6 +85,8 @@ class DataFile:
         self._data = data
         self._limit = limit
         self._layout = layout
+        # A sentence, if the first row of a table was taken for a header and may be a record.
+        self.doubt_about_header: str | None = None
         # This and `position` are for the progress bar.
         self.size: int | None = None
         if name != "-" and stored.seekable():
@@ -151,8 +159,26 @@ class DataFile:
 
     def _table(self) -> Iterator[Row]:
         csv.field_size_limit(int(self._limit))
+        has_header = self._layout.has_header
         table = Table(self.name, self._data, is_csv=".csv" in Path(self.name).name.lower())
-        return table.rows(self._layout.quotes, has_header=self._layout.has_header)
+        for index, row in enumerate(table.rows(self._layout.quotes, has_header=has_header)):
+            if index == 0 and has_header:
+                self._check_header(table.names)
+            yield row
+
+    def _check_header(self, names: list[str]) -> None:
+        """A record that is taken for the header would never be judged."""
+        are_positions = names == [str(index) for index in range(len(names))]
+        if self._layout.uses_positions and not are_positions:
+            raise BadSetting(
+                f"a column is named by its number, but the first row of {self.name} would be "
+                "taken for a header; give --no-header, or name the column as the header does"
+            )
+        if not all(_USUAL_COLUMN_NAME.fullmatch(name) for name in names):
+            self.doubt_about_header = (
+                f"The first row of {self.name} was taken for the names of its columns. "
+                "If it is a record, give --no-header."
+            )
 
     def _parquet(self) -> Iterator[Row]:
         try:

@@ -12,6 +12,7 @@ from admission.core.jsonbody import JsonObject, leaves
 from admission.proof.datasets import shapes
 from admission.proof.datasets.datafile import Layout
 from admission.proof.datasets.questions import Questions
+from admission.proof.datasets.recordtexts import Searchable, searchable
 from admission.proof.datasets.templates import Braces, Filled, Jinja, lacks, value_at
 
 # The key of the request in each provider's batch file, and the route that the key implies.
@@ -19,7 +20,7 @@ _WRAPPERS = {"body": None, "params": "/v1/messages", "request": None, "modelInpu
 # The fields in which an API takes one text.
 _CARRIERS = ("messages", "prompt", "input", "texts")
 _MAY_BE_EMPTY = ("prompt", "input", "state", "query")
-_ID_FIELDS = ("custom_id", "recordId", "key", "id")
+_ID_FIELDS = ("custom_id", "recordId", "key", "id", "_id")
 # An ignored field is named if it is large, or if it is notable and longer than all that is read.
 _LARGE_CHARS = 1000
 _NOTABLE_CHARS = 200
@@ -37,6 +38,8 @@ class Record:
     fault: Refusal | None = None
     # The fields of the body that the model reads.
     text_fields: tuple[str, ...] = ()
+    # The fields of the row that they were made from.
+    counted_fields: tuple[str, ...] = ()
     # The large fields of the row that it does not read, with their characters.
     ignored: tuple[tuple[str, int], ...] = ()
 
@@ -71,13 +74,15 @@ class Reading:
         self._questions = questions
         self._is_for_a_shim = is_for_a_shim
         self.fields = fields
-        self.layout = layout or Layout()
         self._id_field = id_field
         self._template: Braces | Jinja | None = None
         if template is not None:
             self._template = Braces(template)
         if jinja is not None:
             self._template = Jinja(jinja)
+        names = self._template.names if isinstance(self._template, Braces) else fields
+        uses_positions = any(name.isdigit() for name in names)
+        self.layout = (layout or Layout())._replace(uses_positions=uses_positions)
         # The flags say what a row's text is, so its shape does not matter.
         self.makes_text = any(ways) or questions is not None
 
@@ -86,11 +91,16 @@ class Reading:
         names = (self._id_field,) if self._id_field else _ID_FIELDS
         return next((row[name] for name in names if row.get(name) is not None), None)
 
-    def field_values(self, row: JsonObject | Refusal) -> list[Any]:
-        """Give the values that --field names, or raise."""
+    def searchable(self, row: JsonObject | Refusal) -> Searchable:
+        """Give the texts of a row that are to be looked for in prompts, or raise."""
         if isinstance(row, Refusal):
             raise row
-        return [value_at(row, name, "--field") for name in self.fields]
+        self._check_id(row)
+        return searchable(row, {name: value_at(row, name, "--field") for name in self.fields})
+
+    def _check_id(self, row: JsonObject) -> None:
+        if self._id_field and self._id_field not in row:
+            raise lacks(row, self._id_field, "--id-field")
 
     def record(self, number: int, row: JsonObject | Refusal) -> Record:
         """Read one row. What is wrong with it is in the result, and is not raised."""
@@ -98,10 +108,7 @@ class Reading:
             return Record(number, fault=row)
         row_id = self.id_of(row)
         try:
-            if self._id_field and self._id_field not in row:
-                raise lacks(row, self._id_field, "--id-field")
-            if self.field_values(row):
-                return Record(number, row_id)  # with --field, no request is made
+            self._check_id(row)
             path, body, left_out = self._request_of(row)
         except Refusal as fault:
             return Record(number, row_id, fault=fault.detached())
@@ -113,7 +120,8 @@ class Reading:
             return Record(number, row_id, path, fault=invalid("Nothing was read from the row."))
         unread = left_out | {name: value for name, value in body.items() if name not in text_fields}
         ignored = _large_fields(unread, texts)
-        return Record(number, row_id, path, body, text_fields=text_fields, ignored=ignored)
+        counted = tuple(name for name in row if name not in unread)
+        return Record(number, row_id, path, body, None, text_fields, counted, ignored)
 
     def _request_of(self, row: JsonObject) -> _Request:
         if self._questions:
@@ -181,6 +189,13 @@ class Reading:
                 "the rows are not decisions; give --questions FILE to count them as the shim's "
                 f"states, or a route of vLLM's, as in --route {shapes.CHAT}"
             )
+
+
+def is_surely_a_request(row: JsonObject) -> bool:
+    """Whether a row is a request's body, and no record that merely has a column `prompt`."""
+    is_wrapped = any(isinstance(row.get(name), dict) for name in _WRAPPERS)
+    is_a_decision = "questions" in row and bool(row.keys() & {"state", "input"})
+    return is_wrapped or is_a_decision or "messages" in row
 
 
 def _obvious_text(row: JsonObject) -> Filled | None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from admission.core.jsonbody import JsonObject, leaves
+from admission.core.jsonbody import JsonObject, leaves, object_or_empty
 
-_NAME = re.compile(r"samples_(.+)_\d{4}-\d\d-\d\dT[\d.-]+\.jsonl")
+_NAME = re.compile(r"samples_(.+)_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl")
 
 
 class LoggedRequest(NamedTuple):
@@ -17,10 +17,38 @@ class LoggedRequest(NamedTuple):
     context: str | None = None
 
 
-def files_in(folder: Path) -> dict[str, Path]:
-    """Find the newest file for each task."""
-    paths = sorted(folder.rglob("samples_*.jsonl"), key=lambda path: path.name)
-    return {task_of(path): path for path in paths}
+class Results(NamedTuple):
+    """What lm-eval's results say of one file of samples."""
+
+    model: str | None = None
+    # How many records the task has, which is more than the samples under --limit.
+    full_size: int | None = None
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Find every file of samples in a folder and below it."""
+    return sorted(folder.rglob("samples_*.jsonl"))
+
+
+def results_for(samples: Path) -> Results:
+    """Read the results that lm-eval wrote beside a file of samples, at the same time."""
+    named = _NAME.fullmatch(samples.name)
+    if named is None:
+        return Results()
+    task, time = named.groups()
+    try:
+        results = object_or_empty(samples.with_name(f"results_{time}.json").read_bytes())
+    except OSError:
+        return Results()
+    model = results.get("model_name")
+    full_size = None
+    match results.get("n-samples"):
+        case dict(tasks) if isinstance(tasks.get(task), dict):
+            full_size = tasks[task].get("original")
+    return Results(
+        model if model and isinstance(model, str) else None,
+        full_size if isinstance(full_size, int) else None,
+    )
 
 
 def task_of(path: Path) -> str:

@@ -29,19 +29,20 @@ class Table:
         self._name = name
         self._data = data
         self._is_csv = is_csv
+        # The cells of the first row, once that has been taken for the header.
+        self.names: list[str] = []
 
     def rows(
         self, quotes: Quotes | None, *, has_header: bool
     ) -> Iterator[tuple[int, JsonObject | Refusal]]:
         """Give each row, with the number of the line on which it starts."""
-        names: list[str] = []
         for number, cells in self._cells(quotes or self._only_reading()):
             if not has_header:
                 yield number, {str(index): cell for index, cell in enumerate(cells)}
-            elif names:
-                yield number, _named(names, cells)
+            elif self.names:
+                yield number, _named(self.names, cells)
             else:
-                names = self._column_names(cells)
+                self.names = self._column_names(cells)
 
     def _column_names(self, cells: list[str]) -> list[str]:
         names = [cell.strip() for cell in cells]

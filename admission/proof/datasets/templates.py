@@ -41,13 +41,14 @@ class Braces:
                 "--template: put only a field's name in braces; write {{ for a brace itself"
             )
         self._pieces = [(literal, name) for literal, name, _, _ in parsed]
-        if all(name is None for _, name in self._pieces):
+        self.names = [name for _, name in self._pieces if name]
+        if not self.names:
             raise BadSetting(
                 '--template: it names no field; write one in braces, as in "{context}"'
             )
 
     def fill(self, row: JsonObject) -> Filled:
-        values = {name: value_at(row, name, "--template") for _, name in self._pieces if name}
+        values = {name: value_at(row, name, "--template") for name in self.names}
         _check_not_empty(list(values.values()))
         text = ""
         for literal, name in self._pieces:

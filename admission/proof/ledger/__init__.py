@@ -1,1 +1,1 @@
-"""The record of a run: its format, its writer and its reader."""
+"""The ledger: its format, how it is written, and what its lines add up to."""

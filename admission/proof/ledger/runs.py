@@ -1,10 +1,9 @@
 """One process of the proxy, as its lines show it, and whether any of those lines is missing."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from admission.proof.ledger.format import EndLine
+from admission.proof.ledger.format import CommandLine, EndLine
 
 
 class Numbers:
@@ -15,7 +14,10 @@ class Numbers:
         self._beyond: set[int] = set()
 
     def add(self, number: int) -> bool:
-        """False if it is there already."""
+        """Add a number. It gives False if that was there already."""
+        if number == self._all_up_to + 1 and not self._beyond:
+            self._all_up_to = number
+            return True
         if number in self:
             return False
         self._beyond.add(number)
@@ -41,34 +43,42 @@ class Numbers:
 
 @dataclass
 class Run:
+    """What one process wrote."""
+
     name: str
     version: int
     started: str = ""
     has_first_line: bool = False
+    # It was started by `run`, which owes the ledger its last two lines.
+    has_a_command: bool = False
     end: EndLine | None = None
+    command: CommandLine | None = None
     requests: Numbers = field(default_factory=Numbers)
     results: int = 0
-    has_command: bool = False
     # The numbers of results whose requests have not been read.
     orphans: set[int] = field(default_factory=set)
+    # The prompts that it was sent, and those that were read whole, each as often as it came.
     prompts: int = 0
     whole: int = 0
-    # How often each prompt was answered whole. It is kept only to compare with a data set.
-    answers: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it was a `run` that never came to its end."""
+        return self.has_a_command and (self.end is None or self.command is None)
 
     def gaps(self) -> Iterator[str]:
-        run, last = (
-            f"Run {self.name}",
-            max(self.requests.greatest, self.end["requests"] if self.end else 0),
-        )
+        """Say which lines are missing from what it wrote."""
+        run = f"Run {self.name}"
         if not self.has_first_line:
             yield f"{run} lacks its first line."
-        if lost := last - len(self.requests):
+        sent = self.requests.greatest
+        if self.end:
+            sent = max(sent, self.end["requests"])
+        if lost := sent - len(self.requests):
             first = self.requests.first_missing
-            yield f"{run} lacks {lost:,} of its {last:,} requests, starting with number {first}."
+            yield f"{run} lacks {lost:,} of its {sent:,} requests, starting with number {first}."
         if self.orphans:
             yield f"{run} has a result with no request, number {min(self.orphans)}."
-        if self.end and (lost := self.end["results"] - self.results) > 0:
+        if self.end and self.end["results"] > self.results:
+            lost = self.end["results"] - self.results
             yield f"{run} lacks {lost:,} of its {self.end['results']:,} results."
-        if self.end and self.end.get("commands") and not self.has_command:
-            yield f"{run} lacks its last line, which says how its command ended."

@@ -115,3 +115,25 @@ def test_a_folder_has_a_row_for_each_file(vllm, tmp_path):
         (tmp_path / name).write_text(text)
     done = run("check", tmp_path, *vllm.flags, "--json")
     assert (sizes(done), '"b/c.md"' in done.stdout) == ([2, 4], True)
+
+
+@pytest.mark.parametrize("flags", [("--template", "{0}"), ("--template", "{1} {0}")])
+def test_a_first_row_with_a_number_in_it_is_not_lost_as_a_header(check, flags):
+    done = check("sums.csv", "One less one?,0,1\nTwo less one?,1,1\n", *flags)
+    assert (done.returncode, "give --no-header" in done.stderr) == (2, True)
+
+
+def test_a_header_that_may_be_a_record_is_named(check):
+    doubt = "The first row of"
+    assert doubt in check("sums.csv", "0,1\nOne?,1\n", "--template", "{0}").stderr
+    assert doubt in check("sums.csv", "Is it warm?,prompt\nCold?,Hi\n").stderr
+    assert doubt not in check("sums.csv", ",my id,prompt\n0,a,Hi\n").stderr
+
+
+def test_the_summary_says_what_was_counted(vllm, tmp_path):
+    (data := tmp_path / "rules.jsonl").write_text('{"key": 2, "prompt": "Hi", "kwargs": [{}]}\n')
+    summary = run("check", data, *vllm.flags).stdout
+    assert "1 row counted for /v1/completions, from `prompt`. Those are bare completions" in summary
+    assert 'give --template "{prompt}"' in summary
+    summary = run("check", data, *vllm.flags, "--template", "{prompt}").stdout
+    assert "1 row counted for /v1/chat/completions, from `prompt`.\n" in summary

@@ -1,8 +1,10 @@
+import hashlib
 import random
 
 import pytest
 
-from admission.proof.datasets.finder import RecordSearch, digest_of, texts_of
+from admission.proof.datasets.finder import RecordSearch
+from admission.proof.datasets.recordtexts import searchable, texts_of
 
 _RANDOM = random.Random(0)
 A, B, C, D = (_RANDOM.randbytes(60).hex() for _ in range(4))
@@ -10,9 +12,14 @@ FORM = "Please read the following passage with care, and then answer. "
 
 
 def owner(records, prompt):
-    named = {digest_of(texts_of(one)): one for one in records}
-    match = RecordSearch(map(texts_of, records)).owner(texts_of(prompt))
-    return match and (named[match.digest], match.share)
+    """A record that is a list stands for so many named fields."""
+    by_digest = {}
+    for record in records:
+        named = dict(enumerate(record if isinstance(record, list) else [record]))
+        found = searchable({}, named)
+        by_digest[found.digests[0]] = found, record
+    sighting = RecordSearch(found for found, _ in by_digest.values()).sighting(texts_of(prompt))
+    return sighting and (by_digest[sighting.digest][1], sighting.share)
 
 
 @pytest.mark.parametrize(
@@ -43,3 +50,13 @@ def test_a_cut_at_any_point_is_never_whole():
     for lost in range(1, len(A)):
         for prompt in A[lost:], A[:-lost], A[: lost - 1] + A[lost:]:
             assert owner([A, B], f"<{prompt}>") != (A, 1)
+
+
+def test_a_text_that_every_prompt_ends_with_does_not_hand_it_to_an_example():
+    records = [[A + B, FORM], [C, FORM]]
+    assert owner(records, f"{A}{B} {FORM} yes {C} {FORM}") == ([C, FORM], 1)
+
+
+def test_the_digest_of_named_texts_is_that_of_ledger_version_2():
+    found = searchable({"q": "a \\n b", "context": A}, {"q": "a \\n b", "ok": [True, None, 7]})
+    assert found.digests[-1] == hashlib.sha256(b"a\\nb True 7").hexdigest()[:32]

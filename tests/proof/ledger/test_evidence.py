@@ -10,7 +10,19 @@ from admission.backends.ollama.table import GENERATE
 from tests.proof.ledger.test_ledger import report, report_now
 from tests.support.requests import CHAT, DATA, chat, completion
 
-WHOLE = (DATA / "ledger-v2.jsonl").read_text().splitlines(keepends=True)
+WHOLE = (DATA / "ledger-v3.jsonl").read_text().splitlines(keepends=True)
+
+
+def test_the_stored_sample_of_version_3_reads_as_it_always_has():
+    for against in (), ("--against", DATA / "ledger-v3-data.jsonl", "--field", "turns"):
+        found = report_now(DATA / "ledger-v3.jsonl", *against)
+        assert (found["ok"], found["whole"], found["models"]) == (True, 3, ["smol"])
+        assert found["fields"] == ["context", "turns"]
+        assert [(row["id"], row["outcome"], row["answers"]) for row in found["rows"]] == [
+            ("pump", "whole", 2),
+            ("parcel", "whole", 1),
+        ]
+        assert (found["hit_output_limit"], found["commands"][0]["status"]) == (1, 0)
 
 
 def test_the_stored_sample_of_version_2_reads_as_it_always_has():
@@ -25,10 +37,8 @@ def test_the_stored_sample_of_version_2_reads_as_it_always_has():
 def test_the_loss_of_any_line_shows(tmp_path, lost):
     (ledger := tmp_path / "run.jsonl").write_text("".join(WHOLE[:lost] + WHOLE[lost + 1 :]))
     found, kind = report_now(ledger), json.loads(WHOLE[lost])["type"]
-    if kind == "end":
-        assert (found["ok"], "is open" in found["verdict"]) == (True, True)
-    else:
-        assert (found["ok"], bool(found["gaps"])) == (False, True)
+    failed = [check["name"] for check in found["checks"] if check["status"] == "failed"]
+    assert failed[0] == ("finished" if kind in ("end", "command") else "ledger")
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
@@ -44,23 +54,22 @@ def test_a_file_that_is_given_twice_counts_once(tmp_path):
     assert (found["requests"], len(found["missing"]), found["gaps"]) == (3, 3, [])
 
 
-@pytest.mark.parametrize(("second", "ok"), [(["One.", "Two"], False), (["One."], True)])
-async def test_a_cut_run_is_not_hidden_by_a_whole_one(serve, vllm, tmp_path, second, ok):
+async def test_several_runs_are_whole_if_every_record_was_read_whole(serve, vllm, tmp_path):
     ledger, data = tmp_path / "run.jsonl", tmp_path / "data.jsonl"
     data.write_text("\n".join(json.dumps(chat(text)) for text in ("One.", "Two, three.")))
-    for texts in ["One.", "Two, three."], second:
+    for texts in ["One."], ["A warm-up.", "Two, three."]:
         proxy = await serve(vllm, "--ledger", ledger)
         for text in texts:
             await proxy.post(CHAT, chat(text))
     found = await report(ledger, "--against", data)
-    assert (found["ok"], found["unmatched"], len(found["runs"])) == (ok, 1 - ok, 2)
+    assert (found["ok"], found["unmatched"], len(found["runs"])) == (True, 1, 2)
 
 
 async def test_one_runs_stored_comparison_does_not_vouch_for_another(serve, vllm, tmp_path):
     proxy = await serve(vllm, "--ledger", ledger := tmp_path / "other.jsonl")
     await proxy.post(CHAT, chat())
     found = await report(DATA / "ledger-v2.jsonl", ledger)
-    assert (found["records"], "were not looked for" in found["verdict"]) == (None, True)
+    assert (found["records"], "were not looked for" in str(found["checks"])) == (None, True)
 
 
 def test_a_column_that_only_ollama_would_read_is_no_part_of_a_chat():

@@ -54,10 +54,11 @@ async def test_it_holds_the_run_and_each_request_but_no_text_and_no_key(recordin
     await proxy.post("/tokenize", completion("SECRET"), headers)
     await proxy.post(f"/admission/check{CHAT}", chat(), headers)
     setup, (request,), (result,) = (entries(ledger, kind) for kind in ("run", "request", "result"))
-    assert (setup[-1]["version"], setup[-1]["server"]) == (2, "vllm")
+    assert (setup[-1]["version"], setup[-1]["server"]) == (3, "vllm")
     assert (setup[-1]["models"], setup[-1]["limits"]["cap"]) == ({"smol": 8192}, 100)
     assert (request["id"], request["verdict"], len(request["prompts"])) == ("r1", "admitted", 2)
-    assert (result["billed"], result["hit_output_limit"]) == (request["total"], True)
+    assert (result["billed"], result["answers"]) == (request["total"], 2)
+    assert (request["model"], setup[-1]["due"]) == ("smol", [])
     assert "SECRET" not in ledger.read_text()
 
 
@@ -129,9 +130,9 @@ async def test_against_names_the_records_that_the_client_cut(recording, ledger, 
     data.write_text("\n".join(json.dumps({"n": name, "q": text}) for name, text in rows.items()))
     proxy, encode = await recording(), tokenizer(MODEL).encode
     await proxy.post(CHAT, chat(f"Read: {rows['short']}", temperature=0.3))
-    await proxy.post(COMPLETIONS, completion(f"Read: {rows['cut']}"[-60:]))
+    await proxy.post(COMPLETIONS, completion(f"Read: {rows['cut']}"[-60:], max_tokens=1))
     ids = [encode(f"Read: {rows[name]}")[-50:] for name in ("as ids", "cut ids")]
-    await proxy.post(COMPLETIONS, completion(ids))
+    await proxy.post(COMPLETIONS, completion(ids, max_tokens=1))
     assert (await report(ledger))["ok"]
     against = (ledger, "--against", data, "--template", "Read: {q}", "--id-field", "n")
     for counted_by in ("--tokenizer", MODEL), ("--upstream", vllm.url):
@@ -161,7 +162,8 @@ async def test_against_matches_decisions_and_whole_conversations(
 @pytest.mark.parametrize(("cut_at", "warned"), [(50, True), (100, False)])
 async def test_prompts_that_pile_up_at_one_length_draw_a_warning(recording, ledger, cut_at, warned):
     proxy = await recording()
-    await proxy.post(COMPLETIONS, completion([[n] * min(n, cut_at) for n in range(1, 61)]))
+    prompts = [[n] * min(n, cut_at) for n in range(1, 61)]
+    await proxy.post(COMPLETIONS, completion(prompts, max_tokens=1))
     found = await report(ledger)
     assert (found["ok"], "pile up at exactly 50" in str(found["warnings"])) == (True, warned)
 
@@ -204,7 +206,7 @@ def test_kill_9_loses_no_request_and_a_torn_line_is_tolerated(start, vllm, ledge
         file.write('{"version":1,"ty')
     assert report_now(ledger)["outcomes"] == {"unanswered": 1}
     vllm.instead.clear()
-    start.proxy(vllm, "--ledger", ledger).post(COMPLETIONS, IDS)
+    start.proxy(vllm, "--ledger", ledger).post(COMPLETIONS, json.loads(IDS) | {"max_tokens": 1})
     found = report_now(ledger)
     assert (found["ok"], found["requests"], "cut short: 1" in found["warnings"][0]) == (
         True,
@@ -249,7 +251,7 @@ def test_the_stored_sample_of_version_1_reads_as_it_always_has():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda text: text.replace('"version":1', '"version":3'), "version 3"),
+        (lambda text: text.replace('"version":1', '"version":4'), "version 4"),
         (lambda text: text.replace('"type":"result"', '"type":"result', 1), "is not a line"),
         (lambda text: text.replace('"prompts":', '"other":', 1), "is not a line"),
         (lambda text: json.dumps(chat()), "line 1, is not a line"),

@@ -1,0 +1,1 @@
+"""From a ledger and its data to rows, checks and a report. checks.py says what whole means."""
