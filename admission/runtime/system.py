@@ -31,6 +31,8 @@ _fcntl = _optional("fcntl")
 _resource = _optional("resource")
 _termios = _optional("termios")
 _HAS_UNIX_SIGNALS = hasattr(signal, "SIGHUP")
+# Its input ends only when the process that started it has died.
+_WATCHDOG = "import os, signal, sys; sys.stdin.read(); os.kill(int(sys.argv[1]), signal.SIGKILL)"
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
@@ -94,12 +96,35 @@ def child(command: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[
         process = subprocess.Popen(command, env=env, process_group=0 if leads else None)
         for number in early:
             send(number)
-        yield process
+        with _ended_if_we_die(process.pid, leads):
+            yield process
     finally:
         if leads:
             send(_signal.SIGKILL)
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _ended_if_we_die(pid: int, leads_a_group: bool) -> Iterator[None]:
+    """Have a process killed if this one is, which no handler of ours could do."""
+    if not _HAS_UNIX_SIGNALS:
+        yield
+        return
+    # A negative number names a whole group.
+    target = pid
+    if leads_a_group:
+        target = -pid
+    elif _os.getpgrp() == os.getpid():
+        target = -os.getpid()  # the shell made this group for us, and the command shares it
+    command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(target)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
 
 
 def _has_terminal() -> bool:
