@@ -183,11 +183,14 @@ def test_inspects_grader_does_not_vouch_for_a_solver_that_goes_around(
     elsewhere = start.vllm()
     elsewhere.model = "solver"
     solver = "openai-api/other/solver" if bypasses else "openai-api/proxy/smol"
-    env = {"OTHER_BASE_URL": f"{elsewhere.url}/v1", "OTHER_API_KEY": "unused"}
-    command = BIN / "inspect", "eval", "client.py", "--model", solver, "--max-tokens", 2
+    env = {"OTHER_API_KEY": "unused"}
+    command = [BIN / "inspect", "eval", "client.py", "--model", solver, "--max-tokens", 2]
+    if bypasses:
+        command += ["--model-base-url", f"{elsewhere.url}/v1"]
     flags = "--upstream", vllm.url, "--against", "data.jsonl"
     done = run("run", *flags, "--", *command, "--display", "none", env=env)
-    assert (done.returncode, "No request for `solver`" in done.stdout) == (bypasses, bypasses)
+    found = done.returncode, "No request for `solver`" in done.stdout
+    assert found == (bypasses, bypasses), done.stdout + done.stderr
 
 
 def _write_task(tmp_path, kind):
