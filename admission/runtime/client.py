@@ -15,10 +15,14 @@ from yarl import URL
 from admission.core.errors import Code, Refusal
 from admission.core.jsonbody import JsonObject, object_or_empty
 from admission.runtime.logs import log
+from admission.runtime.reply import Reply, check_ended_well
 
 # aiohttp's own bounds, 8,190 bytes and 128 fields, refuse large tokens.
 MAX_HEADER_BYTES = 65536
 MAX_HEADERS = 256
+
+# What a call raises when the server or the network fails.
+FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 
 # vLLM closes an idle connection after 5 s, and a POST sent into that close cannot be repeated.
 _IDLE_SECONDS = 2
@@ -58,6 +62,7 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
+            response_class=Reply,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
             max_headers=MAX_HEADERS,
@@ -102,7 +107,7 @@ class Client:
                 ) as reply,
             ):
                 raw = await _read_at_most(most_bytes, reply, origin)
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except FAILURES as error:
             raise connection_failure(url, error, patience) from None
         ended = time.monotonic()
         self.heard[origin] = ended
@@ -130,6 +135,7 @@ async def _read_at_most(most_bytes: int, reply: aiohttp.ClientResponse, origin: 
         if len(raw) > most_bytes:
             why = f"{origin} sent over {most_bytes} bytes in one reply"
             raise Refusal(Code.UPSTREAM_UNREACHABLE, why)
+    check_ended_well(reply)
     return bytes(raw)
 
 

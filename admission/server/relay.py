@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 import aiohttp
 from aiohttp import HttpVersion11, web
@@ -15,7 +14,8 @@ from admission.apis.compression import ENCODINGS
 from admission.backends.probe import Site
 from admission.core.errors import Code, Refusal
 from admission.runtime import system
-from admission.runtime.client import connection_failure
+from admission.runtime.client import FAILURES, connection_failure
+from admission.runtime.reply import check_ended_well
 from admission.server.auth import KEY_HEADERS
 from admission.server.body import arriving, inflated
 from admission.server.exchange import SERVER_NAME, Exchange
@@ -26,7 +26,8 @@ from admission.server.stalls import Side, StallTimer
 _FOR_THE_PROXY = ("Host", "Expect")
 # These no longer hold once a body has been decompressed.
 _OF_THE_ENCODED_BODY = ("Content-Length", "Content-Encoding")
-_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
+# Nor do these, once a body's bytes have changed in any way.
+_DIGESTS = ("Content-Digest", "Repr-Digest", "Digest", "Content-MD5")
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 # A reply that was held back is written in pieces too, so that a client that stalls is noticed.
 _PIECE_BYTES = 65536
@@ -66,18 +67,22 @@ class Relay:
                 reply = await client.session.request(
                     request.method, url, headers=headers, data=data, allow_redirects=False
                 )
-        except _FAILURES as error:
+        except FAILURES as error:
             if isinstance(error.__cause__, Refusal):  # the upload's client stalled
                 raise error.__cause__ from None
             raise connection_failure(origin, error, client.timeout) from None
         client.heard[origin] = time.monotonic()
-        _fail_if_dropped(reply)
         return reply
 
     def _request_headers(
         self, exchange: Exchange, host: str | None, *, is_upload: bool
     ) -> CIMultiDict[str]:
-        dropped = _FOR_THE_PROXY if is_upload else _FOR_THE_PROXY + _OF_THE_ENCODED_BODY
+        dropped: tuple[str, ...] = _FOR_THE_PROXY
+        if not is_upload:
+            dropped += _OF_THE_ENCODED_BODY
+        was_decompressed = encoding_of(exchange.request.headers) and not is_upload
+        if was_decompressed or exchange.written or exchange.rewrote:
+            dropped += _DIGESTS
         headers = end_to_end(exchange.request.headers, dropped)
         if host is not None:
             headers["Host"] = host
@@ -115,7 +120,8 @@ class Relay:
                 async with asyncio.timeout(self._client.timeout):
                     pieces.append(await reply.content.readany())
                 hold(len(pieces[-1]))
-        except _FAILURES as error:
+            check_ended_well(reply)
+        except FAILURES as error:
             raise connection_failure(origin, error, self._client.timeout) from None
         encoding = encoding_of(reply.headers)
         if not encoding:
@@ -139,7 +145,7 @@ class Relay:
         self, exchange: Exchange, reply: aiohttp.ClientResponse, payload: bytes
     ) -> web.StreamResponse:
         """Answer with a reply that was read whole and decompressed, and perhaps added to."""
-        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY)
+        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY + _DIGESTS)
         headers["Content-Length"] = str(len(payload))
         pieces = (
             payload[start : start + _PIECE_BYTES] for start in range(0, len(payload), _PIECE_BYTES)
@@ -171,7 +177,7 @@ class Relay:
                     return piece
             return b""
 
-        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY)
+        headers = _reply_headers(exchange, reply, _OF_THE_ENCODED_BODY + _DIGESTS)
         return await self._pour(exchange, reply, headers, next_piece)
 
     async def _pour(
@@ -207,7 +213,8 @@ class Relay:
                 timer.wait_for(Side.SERVER)
                 if watch:
                     watch(piece)
-        except (ConnectionError, *_FAILURES) as error:
+            check_ended_well(reply)
+        except (ConnectionError, *FAILURES) as error:
             client_is_gone = request.transport is None or request.transport.is_closing()
             if client_is_gone or timer.waiting_for is Side.CLIENT:
                 exchange.client_left = True
@@ -218,39 +225,6 @@ class Relay:
         finally:
             timer.stop()
         return response
-
-
-def _fail_if_dropped(reply: aiohttp.ClientResponse) -> None:
-    """Make a reply's reader fail when its connection closes.
-
-    On a broken chunk aiohttp closes the connection, and would leave that reader waiting.
-    """
-
-    def fail(closed: object = None) -> None:
-        if not (reply.content.is_eof() or reply.content.exception()):
-            reply.content.set_exception(aiohttp.ClientPayloadError())
-
-    if reply.connection is None or reply.connection.protocol is None:
-        return
-    closed = reply.connection.protocol.closed
-    if closed is None:
-        fail()  # it has closed already
-        return
-    # The connection may serve many more requests, so no callback is left to pile up.
-    closed.remove_done_callback(_retrieve)
-    closed.add_done_callback(_retrieve)
-    closed.add_done_callback(fail)
-    reply.content.on_eof(partial(_forget, closed, fail))
-
-
-def _forget(closed: asyncio.Future[None], callback: Callable[[object], None]) -> None:
-    closed.remove_done_callback(callback)
-
-
-def _retrieve(closed: asyncio.Future[None]) -> None:
-    """Take the connection's error, which asyncio would log as one that nobody saw."""
-    if not closed.cancelled():
-        closed.exception()
 
 
 def _reply_headers(
