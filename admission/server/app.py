@@ -91,6 +91,10 @@ class App:
         if self.pipeline.bookkeeper:
             await self.pipeline.bookkeeper.close()
 
+    def count_malformed(self) -> None:
+        """Count a request that was no valid HTTP, and so never reached `handle`."""
+        self._metrics.requests.labels(OTHER.name, "refused", Code.INVALID_REQUEST.value).inc()
+
     def reopen_ledger(self) -> None:
         if self.pipeline.bookkeeper:
             self.pipeline.bookkeeper.reopen()

@@ -58,7 +58,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
 async def serving(app: App, stops: asyncio.Queue[None] | None = None) -> AsyncIterator[str]:
     """Listen until the block ends, and then drain. Anything in `stops` cuts that short."""
     capture_library_logs()
-    server = heads.Server(app.handle, **SERVER_OPTIONS)
+    server = heads.Server(app.handle, app.count_malformed, **SERVER_OPTIONS)
     # The drain below owns the deadline, so aiohttp's own is next to none.
     runner = web.ServerRunner(server, shutdown_timeout=0.01)
     await runner.setup()
