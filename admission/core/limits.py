@@ -49,6 +49,8 @@ class Window(NamedTuple):
     advice: Callable[[int], str] | None = None
     # It generates again after the model's reasoning, with the whole output limit each time.
     generates_twice: bool = False
+    # Set where a prompt and its output together have a lower limit than the context length.
+    most_with_output: int = UNLIMITED
 
     @property
     def longest_input(self) -> int:

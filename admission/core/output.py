@@ -97,7 +97,7 @@ def _tokens_left(prompt_tokens: int, limits: Limits) -> int:
     if limits.block_size:
         blocks = math.ceil(prompt_tokens / limits.block_size)
         return limits.model_len - blocks * limits.block_size
-    rest = limits.model_len - prompt_tokens
+    rest = min(limits.model_len, limits.window.most_with_output) - prompt_tokens
     if limits.window.generates_twice:
         return (rest - _BETWEEN_PASSES) // 2
     if limits.shapes:

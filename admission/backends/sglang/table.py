@@ -18,6 +18,9 @@ from admission.counting.tokenizing import Tokenizing, windows
 _NEWEST_TESTED = (0, 5, 23)
 # From here a prompt may be as long as max_req_input_len, and before, it must be shorter.
 _INCLUSIVE_FROM = (1, 0, 1)
+# A prompt and its output together may be this much longer than max_req_input_len. SGLang lowers an
+# output limit that would pass that.
+_ROOM_FOR_OUTPUT = 4
 
 
 class _ServerInfo(NamedTuple):
@@ -46,7 +49,11 @@ async def _table(look: Look, identity: Identity) -> Server:
     models = await look.model_lengths()
     model_len = look.least_length(*models.values())
     info = await _server_info(look)
-    tokenizing = Tokenizing(counter, windows(models, model_len, input_limit=info.input_limit))
+    window_of = windows(models, model_len, input_limit=info.input_limit)
+    most_with_output = info.max_req_input_len + _ROOM_FOR_OUTPUT
+    tokenizing = Tokenizing(
+        counter, lambda model: window_of(model)._replace(most_with_output=most_with_output)
+    )
     cuts = Cuts.UNASKED if info.auto_truncates else Cuts.NEVER
 
     diagnoses = []
