@@ -23,7 +23,10 @@ from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import cohere, pooling
 
-_CAPITALS = "London Paris NAIROBI"
+# Any tokenizer that keeps capitals needs more tokens for this than for its lower case.
+_CAPITALS = "tHe wOrLd iS hErE"
+# The key of what was last found of casing. It lasts, since each reply's usage tests it again.
+_CASING = "casing"
 _EMBED_LIMIT = re.compile(r"max_model_len ?= ?(\d+)")
 # Each begins in another way, to show whether a prefix merges with the text after it.
 _PREFIXED = ("a", " Sunday", "7", "understanding")
@@ -49,9 +52,8 @@ class PoolingEndpoint(TokenizedEndpoint):
 
     def count(self, job: Job[Prompt], caller: Caller) -> PendingCount:
         habits: _Habits | None = self.identity.facts.get(self.api.name)
-        # Given no leave to cut, the server rejects what does not fit, so nothing need be learnt.
-        if habits is None and job.truncation is None:
-            habits = _Habits()
+        if habits is None and not self._must_learn(job):
+            habits = _Habits(lower_cases=self.identity.kept.get(_CASING) == "lowered")
         if habits:
             pending = self._count_prompts(job.prompts, caller, lowered=habits.lower_cases)
             return PendingCount(pending.weight, partial(_finish_by, habits, pending))
@@ -61,6 +63,14 @@ class PoolingEndpoint(TokenizedEndpoint):
         lowered = self._count_prompts(job.prompts, caller, lowered=True)
         finish = partial(self._learn_and_finish, as_sent, lowered, caller)
         return PendingCount(as_sent.weight + lowered.weight, finish)
+
+    def _must_learn(self, job: Job[Prompt]) -> bool:
+        """Given no leave to cut, the server rejects what does not fit, so only casing matters."""
+        if job.truncation:
+            return True
+        if self.identity.kept.get(_CASING):
+            return False
+        return any(prompt != _in_lower_case(prompt) for prompt in job.prompts)
 
     def _count_prompts(
         self, prompts: Sequence[Prompt], caller: Caller, *, lowered: bool
@@ -78,7 +88,7 @@ class PoolingEndpoint(TokenizedEndpoint):
         return await _finish_by(habits, lowered if habits.lower_cases else as_sent)
 
     async def _ask_habits(self, model_len: int, caller: Caller) -> _Habits | None:
-        """Embed a few capitals. It gives None if the model does not serve this route."""
+        """Embed a few capitals. It gives None if this route takes no such request."""
         path = self.api.name
         # Asked to keep more than `max_embed_len`, the server names that limit in its error.
         request = {"input": _CAPITALS, "truncate_prompt_tokens": model_len}
@@ -87,7 +97,7 @@ class PoolingEndpoint(TokenizedEndpoint):
         if answer.status == 400 and (named := _EMBED_LIMIT.search(answer.complaint)):
             max_embed_len = int(named[1])
             answer = await self._calls.send(path, encode({"input": _CAPITALS}), caller)
-        if answer.status == 404:
+        if answer.status in (400, 404, 501):
             return None
         if answer.status != 200:
             raise self._calls.blame(path, answer, caller)
@@ -95,6 +105,7 @@ class PoolingEndpoint(TokenizedEndpoint):
         texts = [Text(text, add_special_tokens=True) for text in (_CAPITALS, _CAPITALS.lower())]
         cased, lowered = (await self.tokenizing.counter.count(texts, caller)).prompts
         lower_cases = cased != lowered and usage_in(answer.body, EMBEDDINGS) == lowered
+        self.identity.kept.put(_CASING, "lowered" if lower_cases else "kept")
         return _Habits(max_embed_len, lower_cases)
 
 

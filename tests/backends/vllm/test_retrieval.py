@@ -2,6 +2,7 @@
 
 import pytest
 
+from admission.testing.simulator import MODEL
 from tests.standins.vllm import BERT, Scorer
 from tests.support.servers import words
 
@@ -128,3 +129,16 @@ async def test_a_short_bill_is_withheld_where_a_switch_may_cut_a_document(serve,
     proxy = await serve(start.server(Scorer("paired")))
     body = {"query": "a", "documents": [words(50)], "max_tokens_per_doc": 60}
     assert (await proxy.post("/rerank", body, {"X-Bill": "20"})).outcome == (502, "count_mismatch")
+
+
+class LowerCasing(Scorer):
+    """A sentence-transformers model with `do_lower_case`, whose tokenizer keeps capitals."""
+
+    def pool(self, body):
+        return super().pool(body | {"input": body["input"].lower()})
+
+
+async def test_a_model_that_lowers_its_input_is_counted_so_with_no_field_that_cuts(serve, start):
+    proxy = await serve(start.server(LowerCasing("apart", model=MODEL)))
+    reply = await proxy.post("/v1/embeddings", {"input": "SHOUTED WORDS NEED MORE TOKENS"})
+    assert reply.headers["X-Admission-Prompt-Tokens"] == str(reply.json["usage"]["prompt_tokens"])
