@@ -7,6 +7,7 @@ request holds.
 Ledgers store fingerprints, so `split` must never change its result for a given body and version.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -68,7 +69,7 @@ FIELDS = {
     "suffix": Field(Part.SHARED, Place.SUFFIX, may_stray=True),
 }
 # Each of these gives the form of the answer, on some API or server.
-_SCHEMA_FIELDS = (
+SCHEMA_FIELDS = (
     "response_format",
     "text",
     "format",
@@ -78,6 +79,10 @@ _SCHEMA_FIELDS = (
     "structural_tag",
     "guided_json",
     "json_schema",
+)
+_SAMPLING = re.compile(
+    r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
+    r"|user|\w*metadata|\w+_id|prompt_cache_key|cache_salt|context|logit_bias"
 )
 # Ollama's /api/generate puts these in the prompt too, though they are no texts to be looked for.
 _OLLAMA_GENERATE_EXTRAS = ("template", "images", "context")
@@ -110,6 +115,11 @@ class Questions:
     shared: JsonObject
 
 
+def is_sampling(name: str) -> bool:
+    """Whether a field is known to have no bearing on how a conversation is rendered."""
+    return _SAMPLING.fullmatch(name) is not None
+
+
 def names_of(part: Part) -> list[str]:
     """Name the fields that play a part."""
     return [name for name, field in FIELDS.items() if field.part is part]
@@ -119,7 +129,7 @@ def places_of_texts(text_fields: Collection[str]) -> dict[str, Place]:
     """Give each field in which a request to an API may have a text, with the text's place."""
     places = {name: FIELDS[name].place for name in text_fields}
     places |= {name: field.place for name, field in FIELDS.items() if field.may_stray}
-    return places | dict.fromkeys(_SCHEMA_FIELDS, Place.SCHEMA)
+    return places | dict.fromkeys(SCHEMA_FIELDS, Place.SCHEMA)
 
 
 def are_several(prompts: Any) -> bool:

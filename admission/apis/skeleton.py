@@ -27,7 +27,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from admission.apis.fields import FIELDS, are_several, places_of_texts
+from admission.apis.fields import FIELDS, are_several, is_sampling, places_of_texts
 from admission.apis.texts import NAME_KEYS, Path, Text, TextWalk, marker, markers_in, spelled
 from admission.core.errors import invalid
 from admission.core.job import ExpansionLimit
@@ -39,12 +39,7 @@ _BETWEEN_TOKENS = re.compile(r"[^a-z0-9]+")
 
 # Beside a batch of conversations, these hold texts that go with every one of them.
 _SHARED_FIELDS = {name for name, field in FIELDS.items() if field.may_stray}
-# These have no bearing on which texts are printed, and would make every skeleton a new one.
-_SAMPLING = re.compile(
-    r"(max|min)_\w*tokens|n|n_predict|temperature|top_[pk]|seed|stop\w*|stream\w*|\w+_penalty"
-    r"|user|\w*metadata|\w+_id|prompt_cache_key|cache_salt|context|logit_bias"
-)
-# These shape no prompt either, but without them Ollama would load the model anew to render.
+# These shape no prompt, but without them Ollama would load the model anew to render.
 _LOADING_FIELDS = ("options", "keep_alive")
 _MESSAGE_PLACES = (Place.SYSTEM, Place.DEVELOPER, Place.USER, Place.ASSISTANT, Place.TOOL_RESULTS)
 # The search for descriptions in messages reads at most this many characters in all.
@@ -116,7 +111,7 @@ def skeletons(
     without_shared = {
         key: value
         for key, value in body.items()
-        if key not in _SHARED_FIELDS and not _SAMPLING.fullmatch(key)
+        if key not in _SHARED_FIELDS and not is_sampling(key)
     }
     for index, conversation in enumerate(body[batch_field]):
         rest = body if index == 0 else without_shared
@@ -137,7 +132,7 @@ def _batch_field(body: JsonObject, fields: Sequence[str]) -> str | None:
 def _make_skeleton(body: JsonObject, fields: Sequence[str], batch_index: int | None) -> Skeleton:
     markers = _Markers()
     walk = TextWalk(markers.mark)
-    copied = {key: value for key, value in body.items() if not _SAMPLING.fullmatch(key)}
+    copied = {key: value for key, value in body.items() if not is_sampling(key)}
     for field, place in places_of_texts(fields).items():
         value = copied.get(field)
         if not value:
@@ -255,6 +250,18 @@ def with_media_as_text(messages: list[JsonObject]) -> list[JsonObject]:
         content = message.get("content")
         if isinstance(content, list):
             message = message | {"content": [_media_as_text(part) for part in content]}
+        copied.append(message)
+    return copied
+
+
+def without_media(messages: list[JsonObject]) -> list[JsonObject]:
+    """Leave only the parts that have text, for a server that ignores the others."""
+    copied = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            texts = [part for part in content if not isinstance(part, dict) or "text" in part]
+            message = message | {"content": texts}
         copied.append(message)
     return copied
 

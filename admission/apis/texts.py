@@ -60,9 +60,11 @@ _PLACE_OF_KEY = {
     "images": Place.IMAGES,
 }
 # A server reads these to find out what an object is.
-_STRUCTURE_KEYS = {"role", "type", "status", "execution", "media_type", "detail", "format"}
+_STRUCTURE_KEYS = {"role", "type", "status", "execution", "media_type", "detail", "format", "phase"}
 # Clients add these, and move some from turn to turn. No template prints them.
 _NOTE_KEYS = {"annotations", "citations", "logprobs", "uuid", "cache_control", "parsed_arguments"}
+# A service made these for its own later use.
+_OPAQUE_KEYS = {"signature", "page_age", "caller"}
 NAME_KEYS = ("name", "tool_name")
 
 # In a JSON schema, these keywords hold sample data, in which a `description` describes nothing.
@@ -120,7 +122,7 @@ class TextWalk:
                 copied[key] = value
             elif isinstance(value, str) and is_id(name):
                 copied[key] = self._short_id(value)
-            elif not _holds_text(name, place, is_message):
+            elif not _holds_text(name, place, is_message) or _is_sealed_page(original, name):
                 if isinstance(value, str):
                     copied[key] = _PLACEHOLDER
             elif is_message:
@@ -259,7 +261,12 @@ def _holds_text(key: str, place: Place, is_message: bool) -> bool:
         return key in _CONTENT_KEYS or key in _PLACE_OF_KEY
     if place is Place.TOOL_CALLS:
         return key in ("function", "custom", "name", "arguments", "input")
-    return key != "signature"
+    return key not in _OPAQUE_KEYS
+
+
+def _is_sealed_page(original: JsonObject, key: str) -> bool:
+    """Only Anthropic can read this part of a page that its web search found."""
+    return key == "encrypted_content" and original.get("type") == "web_search_result"
 
 
 def _classify(original: JsonObject, outer_place: Place) -> tuple[Place, str, bool]:

@@ -52,8 +52,9 @@ def _read_ollama_old_embed(body: JsonObject) -> Job[Prompt]:
     return pooling.read({"input": body.get("prompt")})
 
 
+_NEWEST_SUPPORT = responses.Support(tool_search=True, multi_agent=True)
 _VLLM_READERS: dict[str, Reader[Prompt]] = {api.name: reader for api, reader in READERS.items()} | {
-    "/v1/responses": partial(responses.read, support=responses.Support(tool_search=True)),
+    "/v1/responses": partial(responses.read, support=_NEWEST_SUPPORT),
     "/v1/messages": messages.read,
 }
 # These leave some fields out, so what they render says nothing of what a model would read.

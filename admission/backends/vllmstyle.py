@@ -23,6 +23,7 @@ class Shared:
     identity: Identity
     cuts: Cuts
     tokenizing: Tokenizing
+    first_model: str | None = None
 
 
 class VllmStyleEndpoint(Endpoint[Form]):

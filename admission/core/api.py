@@ -20,6 +20,8 @@ class Api:
     patterns: tuple[str, ...] = ()
     # The fields of a request that hold its texts. apis/fields.py says what each one is.
     text_fields: tuple[str, ...] = ()
+    # A request is a conversation, which a server translates before its template sees it.
+    is_conversation: bool = False
     # The smallest request that runs, for `doctor`.
     sample: JsonObject | None = None
 

@@ -1,6 +1,6 @@
 """The size of a request, and how sure that is."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Self
@@ -32,6 +32,8 @@ class Slack(NamedTuple):
 
 # For a prompt whose rendering is known only roughly.
 LOOSE = Slack(below=8, above=UNLIMITED, share=0.1)
+# For a count in doubt on a server that cuts unasked. Any wider range could hide a cut.
+NO_SLACK = Slack(below=0, above=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,8 @@ class Count:
     basis: Basis
     # How many tokens the server may find beyond each prompt's count, which must fit too.
     margin: int = 0
+    # Set if a reply's usage is to confirm counts of this form (see doubt.py).
+    doubted_form: Hashable = None
 
     @classmethod
     def of(cls, prompts: Sequence[int], basis: Basis, total: int | None = None) -> Self:

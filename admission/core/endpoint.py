@@ -21,6 +21,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from admission.core.api import Api
 from admission.core.count import Count
+from admission.core.doubt import Confirmations, Doubt
 from admission.core.errors import Refusal
 from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller, Job
@@ -48,6 +49,7 @@ class Identity:
     # The objects that serve it, and the results of tests that made it run its model. These last,
     # since an idle proxy runs no model. The usage in each reply checks those results instead.
     kept: Facts = field(default_factory=lambda: Facts(seconds=LASTING))
+    confirmations: Confirmations = field(default_factory=Confirmations)
 
     def forget(self) -> None:
         """Have everything measured again when it is next needed."""
@@ -86,6 +88,8 @@ class Measurement:
     answer: bytes | None = None
     # The unread texts that counting has shown, where an endpoint needs no skeleton for that.
     unread: Sequence[Unread] = ()
+    # The doubt about the count, where that was not known when the job was read.
+    doubt: Doubt | None = None
 
 
 class PendingCount(NamedTuple):

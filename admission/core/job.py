@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
 
 from admission.core.count import Slack
+from admission.core.doubt import Doubt
 from admission.core.errors import invalid
 from admission.core.inputs import Truncation
 from admission.core.jsonbody import JsonObject
@@ -33,6 +34,8 @@ class Job(Generic[Prompt_co]):
     model: Any = None
     # How far the usage may differ from the count, where the prompts are known only roughly.
     slack: Slack | None = None
+    # Set if the prompts are a copy of the server's translation that has not been shown right.
+    doubt: Doubt | None = None
     # The fields that would let the server cut, each with the value that forbids that. A field
     # whose value is None is to be left out.
     switches_to_disable: Mapping[str, object] = field(default_factory=dict)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from admission.core.jsonbody import JsonObject
-from admission.counting.messages import as_chat
-from admission.counting.prompts import TOKENIZE, Chat
+from admission.counting.prompts import Chat
 from admission.counting.switches import TOKENIZER_SWITCHES
 
 _DEFAULT_SWITCHES = {
@@ -44,8 +43,7 @@ class Conversation:
 def prepare(chat: Chat, style: Style) -> Conversation:
     """Give what vLLM would hand to the template. It raises Unsupported if that is not known."""
     try:
-        request = chat.request if chat.route == TOKENIZE else as_chat(chat.request)
-        conversation = _prepare(request, style)
+        conversation = _prepare(chat.for_tokenize().request, style)
     except (AttributeError, KeyError, TypeError):
         raise Unsupported("the messages or tools are not in a form that is known here") from None
     if chat.names_first:

@@ -7,9 +7,11 @@ form. A server and this process that render one chat alike will render its whole
 
 import json
 from collections.abc import Hashable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from admission.apis.fields import is_sampling
 from admission.apis.texts import BILLING_HEADER
 from admission.core.jsonbody import JsonObject
 from admission.counting.prompts import TOKENIZE, Chat
@@ -31,11 +33,23 @@ def form_of(chat: Chat) -> int:
     """Give a number that is the same for all chats of one form."""
     roles = [_role_of(message) for message in chat.request["messages"]]
     neighbours = frozenset(pairwise(["start", *roles, "end"]))
-    return hash((chat.route, neighbours, _form(chat.request, "")))
+    return hash((chat.route, chat.keeps_system_turns, neighbours, _form(chat.request, "")))
 
 
-def _role_of(message: Any) -> str:
-    return str(message.get("role")) if isinstance(message, dict) else ""
+def form_of_request(body: JsonObject) -> int:
+    """Give the same for a client's own request, in the chat, Responses or Messages API."""
+    turns = body.get("messages", body.get("input"))
+    roles = [_role_of(turn) for turn in turns] if isinstance(turns, list) else []
+    neighbours = frozenset(pairwise(["start", *roles, "end"]))
+    fields = {name: value for name, value in body.items() if not is_sampling(name)}
+    return hash((str(body.get("model")), neighbours, _form(fields, "")))
+
+
+def _role_of(turn: Any) -> str:
+    """Give a message's role, or the type of an item that has none."""
+    if not isinstance(turn, dict):
+        return ""
+    return str(turn.get("role") or turn.get("type"))
 
 
 def _form(value: Any, key: str) -> Hashable:
@@ -74,7 +88,7 @@ def _is_json_object(text: str) -> bool:
 
 def shortened(chat: Chat) -> Chat:
     """Give a chat of the same form, with the middle of each long text left out."""
-    return Chat(_shortened(chat.request, ""), chat.route)
+    return replace(chat, request=_shortened(chat.request, ""), names_first=False)
 
 
 def _shortened(value: Any, key: str) -> Any:

@@ -10,21 +10,27 @@ from admission.core.jsonbody import JsonObject
 _TOOL_FIELDS = ("name", "description", "strict", "defer_loading")
 
 
-def as_chat(request: JsonObject) -> JsonObject:
-    """Restate a request for /tokenize."""
+def as_chat(request: JsonObject, *, keeps_system_turns: bool = False) -> JsonObject:
+    """Restate a request for /tokenize.
+
+    vLLM leaves a system turn where it stands if the template takes one there. Otherwise it adds the
+    turn's text to the first system message.
+    """
     messages = []
-    if system := _merged_system(request):
+    if system := _first_system_message(request, with_later_turns=not keeps_system_turns):
         messages.append({"role": "system", "content": system})
     for turn in request["messages"]:
         if turn["role"] == "system":
-            continue
-        if isinstance(turn["content"], str):
+            text = "".join(_system_texts(turn["content"]))
+            if text and keeps_system_turns:
+                messages.append({"role": "system", "content": text})
+        elif isinstance(turn["content"], str):
             messages.append({"role": turn["role"], "content": turn["content"]})
         else:
             messages += _messages(turn["role"], turn["content"])
     chat: JsonObject = {"messages": messages}
-    if request.get("tools"):
-        chat["tools"] = [_tool(tool) for tool in request["tools"]]
+    if tools := _tools_in_the_end(request):
+        chat["tools"] = [_tool(tool) for tool in tools]
     if request.get("chat_template_kwargs"):
         chat["chat_template_kwargs"] = request["chat_template_kwargs"]
     if (request.get("thinking") or {}).get("type") == "disabled":
@@ -34,19 +40,37 @@ def as_chat(request: JsonObject) -> JsonObject:
     return chat
 
 
-def _merged_system(request: JsonObject) -> str:
-    """Join `system` and every system turn, as vLLM does unless it has --chat-template."""
+def _tools_in_the_end(request: JsonObject) -> list[JsonObject]:
+    """Give the tools that are left once each `tool_addition` and `tool_removal` has been obeyed."""
+    blocks = [block for turn in request["messages"] for block in _as_blocks(turn["content"])]
+    changes = [block for block in blocks if block["type"] in ("tool_addition", "tool_removal")]
+    if not changes:
+        return request.get("tools") or []
+    tools = {tool["name"]: tool for tool in request.get("tools") or ()}
+    removed = set()
+    for block in changes:
+        definition = block["tool"].get("definition")
+        name = (definition or block["tool"])["name"]
+        if block["type"] == "tool_removal":
+            removed.add(name)
+        else:
+            removed.discard(name)
+            tools[name] = definition or tools[name] | {"defer_loading": None}
+    return [tool for name, tool in tools.items() if name not in removed]
+
+
+def _first_system_message(request: JsonObject, *, with_later_turns: bool) -> str:
     system = request.get("system")
     # A string is kept whole here. The chat route may yet strip its first line.
     texts = [system] if isinstance(system, str) else _system_texts(system)
     for turn in request["messages"]:
-        if turn["role"] == "system":
+        if turn["role"] == "system" and with_later_turns:
             texts += _system_texts(turn["content"])
     return "".join(texts)
 
 
 def _system_texts(content: Any) -> list[str]:
-    texts = [block.get("text") or "" for block in _as_blocks(content)]
+    texts = [block.get("text") or "" for block in _as_blocks(content) if block["type"] == "text"]
     return [text for text in texts if not text.startswith(BILLING_HEADER)]
 
 

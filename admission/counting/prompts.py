@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from admission.core.jsonbody import JsonObject, leaves
+from admission.counting.messages import as_chat
 
 # The two routes on which vLLM counts a chat.
 TOKENIZE = "/tokenize"
@@ -33,6 +34,14 @@ class Chat:
     route: str = TOKENIZE
     # Its past tool calls reach the template with `name` ahead of `arguments`; see callorder.py.
     names_first: bool = False
+    # For the Messages API: the server leaves a later system turn where it stands (messages.py).
+    keeps_system_turns: bool = False
+
+    def for_tokenize(self) -> "Chat":
+        """Give the same conversation as a request to /tokenize."""
+        if self.route == TOKENIZE:
+            return self
+        return Chat(as_chat(self.request, keeps_system_turns=self.keeps_system_turns))
 
 
 Prompt = Text | TokenIds | Chat

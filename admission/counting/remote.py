@@ -15,7 +15,6 @@ from admission.core.jsonbody import JsonObject, encode, merged
 from admission.counting.callorder import PROBE, put_names_first
 from admission.counting.calls import CountingCalls, TooLongToCount, are_ids, map_bounded
 from admission.counting.conversation import with_effort_as_argument
-from admission.counting.messages import as_chat
 from admission.counting.prompts import TOKENIZE, Chat, Text, is_media
 from admission.runtime import workers
 from admission.runtime.client import Client
@@ -36,6 +35,7 @@ class Query:
     route: str
     payload: bytes
     names_first: bool = False
+    keeps_system_turns: bool = False
 
 
 class RemoteTokenizer:
@@ -83,7 +83,8 @@ class RemoteTokenizer:
             request = with_effort_as_argument(request)
         if self.shortens_ids and prompt.route == TOKENIZE:
             request = request | {"messages": list(map(_with_short_ids, request["messages"]))}
-        return Query(prompt.route, _encode_for(caller, request), prompt.names_first)
+        payload = _encode_for(caller, request)
+        return Query(prompt.route, payload, prompt.names_first, prompt.keeps_system_turns)
 
     async def ids(self, prompt: Text | Chat, caller: Caller) -> list[int]:
         return await self.ids_of(self.query(prompt, caller), caller)
@@ -111,16 +112,26 @@ class RemoteTokenizer:
         ids = reply.get("tokens")
         if not are_ids(ids):
             raise self.calls.failed(TOKENIZE, "answered with no list of tokens")
-        return await self._text(ids, caller)  # SGLang spells no tokens
+        return await self.text(ids, caller)  # SGLang spells no tokens
 
     async def length(self, query: Query, caller: Caller) -> int:
         """Give the tokens in a prompt, as its own route will find them."""
         if query.route != TOKENIZE:
-            return await self._messages_length(query, caller)
+            return await self._ask_messages(query, caller)
         ids = await self.ids_of(query, caller)
         if query.names_first and await self._prints_calls(caller):
             return len(ids) + await self._gain_from_names_first(ids, caller)
         return len(ids)
+
+    async def for_tokenize(self, query: Query, caller: Caller) -> Query:
+        """Restate a Messages request for /tokenize, which may count further than its own route."""
+
+        def restate() -> Query:
+            request = json.loads(query.payload)
+            chat = Chat(request, query.route, keeps_system_turns=query.keeps_system_turns)
+            return self.query(chat.for_tokenize(), caller)
+
+        return await workers.run(len(query.payload), restate)
 
     async def length_in_pieces(self, query: Query, caller: Caller, limit: int) -> int:
         """Estimate a prompt that is over /tokenize's own limit, from its long texts in pieces.
@@ -139,24 +150,13 @@ class RemoteTokenizer:
 
     async def _gain_from_names_first(self, ids: list[int], caller: Caller) -> int:
         """Give the tokens by which a prompt grows when its calls are reordered (callorder.py)."""
-        text = await self._text(ids, caller)
+        text = await self.text(ids, caller)
         versions = [
             Text(put_names_first(text), add_special_tokens=False),
             Text(text, add_special_tokens=False),
         ]
         reordered, as_rendered = await self.ids_of_each(versions, caller)
         return len(reordered) - len(as_rendered)
-
-    async def _messages_length(self, query: Query, caller: Caller) -> int:
-        def restate() -> Query:
-            return self.query(Chat(as_chat(json.loads(query.payload))), caller)
-
-        try:
-            return await self._ask_messages(query, caller)
-        except TooLongToCount as stopped:
-            # The Messages routes stop at the context length. /tokenize goes on.
-            as_a_chat = await workers.run(len(query.payload), restate)
-            return max(await self.length(as_a_chat, caller), stopped.at_least)
 
     async def _ask_messages(self, query: Query, caller: Caller) -> int:
         try:
@@ -182,7 +182,7 @@ class RemoteTokenizer:
         """Whether the template prints a past call whole, so that the order of its keys matters."""
 
         async def ask() -> bool:
-            text = await self._text(await self.ids(PROBE, caller), caller)
+            text = await self.text(await self.ids(PROBE, caller), caller)
             return put_names_first(text) != text
 
         try:
@@ -190,7 +190,8 @@ class RemoteTokenizer:
         except Refusal:
             return True  # unknown, and the longer way is right for any template
 
-    async def _text(self, ids: list[int], caller: Caller) -> str:
+    async def text(self, ids: list[int], caller: Caller) -> str:
+        """Turn token ids back into text."""
         reply = await self._ask("/detokenize", _encode_for(caller, {"tokens": ids}), caller)
         text = reply.get("prompt", reply.get("text"))
         if not isinstance(text, str):
@@ -207,11 +208,11 @@ class RemoteTokenizer:
                 raise not_ready(f"{self.calls.origin} has no /tokenize")
             raise uncountable("messages", f"the server has no {route}")
         if answer.status == 400:
-            _raise_if_known(complaint)
+            raise_if_known(complaint)
         raise self.calls.blame(route, answer, caller)
 
 
-def _raise_if_known(complaint: str) -> None:
+def raise_if_known(complaint: str) -> None:
     """Raise the proxy's own error for those complaints of vLLM's that it understands."""
     if limit := _TOKENIZE_LIMIT.search(complaint[:100]):
         raise TooLongToCount(int(limit[1]) + 1)

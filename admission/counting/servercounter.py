@@ -18,7 +18,7 @@ from admission.counting.counter import (
     encode_locally,
     local_length,
 )
-from admission.counting.prompts import Chat, Text, certain_text
+from admission.counting.prompts import TOKENIZE, Chat, Text, certain_text
 from admission.counting.remote import Query, RemoteTokenizer
 from admission.counting.trust import Trust
 from admission.runtime import workers
@@ -80,6 +80,9 @@ class ServerCounter(Counter):
             )
             return Diagnosis("note", "tokenizer", text)
         return Diagnosis("ok", "tokenizer", f"{name} agrees with /tokenize")
+
+    def counts_locally(self, caller: Caller) -> bool:
+        return self._trust_for(caller) is not None
 
     def _trust_for(self, caller: Caller) -> Trust | None:
         """Give the trust, unless the server must count for this caller."""
@@ -150,7 +153,14 @@ class ServerCounter(Counter):
             return stopped.with_traceback(None)  # a traceback would hold the query
 
     async def _estimate(self, query: Query, at_least: int, caller: Caller) -> int | None:
-        """Count in pieces a prompt that is too long for /tokenize, if the caller needs its size."""
+        """Find the size of a prompt that its own route would not count, if that can be done."""
+        if query.route != TOKENIZE:
+            query = await self.remote.for_tokenize(query, caller)
+            answer = await self._ask_length(caller, query)
+            if isinstance(answer, int):
+                return max(answer, at_least)
+            at_least = answer.at_least
+        # Counting in pieces is costly, so it is only for a caller that needs the size.
         if caller.count_limit != UNLIMITED:
             return None
         try:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from admission.apis.reading import in_the_form_of
-from admission.apis.skeleton import with_media_as_text
+from admission.apis.skeleton import with_media_as_text, without_media
 from admission.core.endpoint import Measurement, PendingCount
 from admission.core.job import Caller
 from admission.core.limits import InputLimit, Window
 from admission.counting.counter import Counter, Draft
-from admission.counting.messages import as_chat
-from admission.counting.prompts import TOKENIZE, Chat, Prompt, Text
+from admission.counting.prompts import Chat, Prompt, Text
 
 # Gives the window of a model, by its name.
 WindowOf = Callable[[str | None], Window]
@@ -27,6 +26,8 @@ class Tokenizing:
     untested_models: frozenset[str] = frozenset()
     # Whether the server renders a chat for /tokenize as it does to run it.
     shows_prompts: bool = True
+    # The server takes an image or a sound for an empty text, as gpt-oss's renderer does.
+    ignores_media: bool = False
 
     def count(self, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
         """Begin to count some prompts."""
@@ -45,8 +46,15 @@ class Tokenizing:
             if isinstance(prompt, Text):
                 renderings.append(prompt.text)
             elif isinstance(prompt, Chat):
-                renderings.append(await self.counter.show(_as_plain_chat(prompt), caller))
+                renderings.append(await self.counter.show(self._as_plain_chat(prompt), caller))
         return " ".join(renderings)
+
+    def _as_plain_chat(self, chat: Chat) -> Chat:
+        """Restate a skeleton for /tokenize, since no route that is always on renders Messages."""
+        with in_the_form_of("Messages", "messages"):
+            request = chat.for_tokenize().request
+        replaced = without_media if self.ignores_media else with_media_as_text
+        return Chat(request | {"messages": replaced(request["messages"])})
 
     def _for_its_model(self, caller: Caller) -> Caller:
         if caller.model in self.untested_models:
@@ -78,12 +86,3 @@ def windows(
         return Window(model_len, input_limit, cuts_for_output=cuts_for_output)
 
     return window_of
-
-
-def _as_plain_chat(chat: Chat) -> Chat:
-    """Restate a skeleton for /tokenize. No route that is on by default renders the Messages API."""
-    request = chat.request
-    if chat.route != TOKENIZE:
-        with in_the_form_of("Messages", "messages"):
-            request = as_chat(request)
-    return Chat(request | {"messages": with_media_as_text(request["messages"])})

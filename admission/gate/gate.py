@@ -135,8 +135,10 @@ class Gate:
     async def _measure(self, pending: PendingJob, request: Request) -> tuple[Measurement, Limits]:
         """Finish a count, and give it with the limits that apply to this request."""
         measurement = await pending.pending_count.finish()
-        if pending.job.slack:
-            measurement = replace(measurement, count=measurement.count.within(pending.job.slack))
+        count = measurement.count.within(pending.job.slack)
+        doubt = measurement.doubt or pending.job.doubt
+        count = pending.endpoint.identity.confirmations.settle(count, doubt)
+        measurement = replace(measurement, count=count)
         slides = Cuts.BY_SLIDING in pending.endpoint.cuts
         return measurement, self.policy.limits(measurement.window, request.cap, slides)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from admission.apis import fingerprint
 from admission.apis.skeleton import Skeleton, skeletons
+from admission.apis.unknown import check_unknown_fields
 from admission.backends.routes import Route
 from admission.config.policy import Policy
 from admission.core.endpoint import Endpoint, PendingCount
@@ -138,6 +139,8 @@ def _read_prompts(
         expansion_limit = ExpansionLimit(len(parsed.request.body))
         its_skeletons = list(skeletons(body, endpoint.api.text_fields, expansion_limit))
     job = endpoint.read(body)
+    if endpoint.api.is_conversation:
+        check_unknown_fields(body)
     if not job.prompts:
         return None
     if not isinstance(job.model, str | None) or len(job.model or "") > _LONGEST_MODEL_NAME:

@@ -31,6 +31,7 @@ class Auditor:
 
     def after_passing(self, exchange: Exchange, route: Route, request: Request) -> None:
         """Audit a reply that has gone to the client, and so must not keep it waiting."""
+        _learn_from_usage(exchange)
         if not _is_mismatch(exchange):
             return
         self._report_mismatch(exchange)
@@ -43,6 +44,7 @@ class Auditor:
         self, exchange: Exchange, route: Route, request: Request, payload: bytes
     ) -> None:
         """Audit a reply that was held back. It raises if the reply must be withheld."""
+        _learn_from_usage(exchange)
         if _is_mismatch(exchange):
             self._report_mismatch(exchange)
             # The fault may be the local tokenizer's, and the answer sound.
@@ -92,6 +94,16 @@ class Auditor:
             counter.give_up_local(why)
             self._gate.watch.doubt()
         return None
+
+
+def _learn_from_usage(exchange: Exchange) -> None:
+    """Confirm a count that was in doubt, or put in doubt those like one that was wrong."""
+    identity = exchange.verdict.identity if exchange.verdict else None
+    if identity is None:
+        return
+    identity.confirmations.note(exchange.count, exchange.usage)
+    if exchange.count.basis is Basis.SERVER and _is_mismatch(exchange):
+        identity.confirmations.disproved_apis.add(exchange.api.name)
 
 
 def _is_mismatch(exchange: Exchange) -> bool:

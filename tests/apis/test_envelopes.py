@@ -90,7 +90,7 @@ async def test_a_tool_search_is_counted_where_the_release_shows_it(serve, vllm, 
         ("0.20.0", CHAT, chat(), True),
         ("0.20.0", CHAT, chat(reasoning_effort="low"), False),
         ("0.20.0", RESPONSES, responses(), False),
-        ("0.26.0", RESPONSES, responses(), True),
+        ("0.26.0", RESPONSES, responses(), False),
         ("0.26.0", RESPONSES, responses(tools=[agents.LS]), False),
         ("0.31.0", MESSAGES, chat(output_config={"effort": "low"}), False),
     ],
@@ -132,7 +132,11 @@ async def test_a_messages_overflow_opens_with_the_true_size(serve, vllm, size, m
     proxy = await serve(vllm, "--cap", 9000)
     reply = await proxy.post(MESSAGES, chat(words(size - 30), max_tokens=1))
     assert reply.message.startswith(f"prompt is too long: {size} tokens > {most} maximum")
-    assert (reply.longest, reply.headers["X-Admission-Exact"]) == (size, None)
+    # Past the context length only the proxy's copy can count it.
+    assert (reply.longest, reply.headers["X-Admission-Exact"]) == (
+        size,
+        "false" if size > 8192 else None,
+    )
 
 
 @pytest.mark.parametrize(

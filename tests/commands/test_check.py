@@ -50,7 +50,8 @@ def test_a_file_that_fits_exits_0_and_runs_nothing(check, start, vllm):
     done = check(jsonl(chat(), completion(), decision()), *start.shim(vllm).flags)
     assert (done.returncode, done.stderr) == (0, "")
     assert "3 of 3 fit; 0 would be refused." in done.stdout
-    assert {seen.target for seen in vllm.seen if seen.method == "POST"} == {"/tokenize"}
+    posted = {seen.target for seen in vllm.seen if seen.method == "POST"}
+    assert posted == {"/tokenize", "/v1/chat/completions/render"}
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ class LlamaCpp(StandIn):
     def __init__(self, max_model_len, build=9222, template=None, adds_start_token=False):
         super().__init__(max_model_len)
         self.is_new = build == 9222
+        self.build_info = f"b{build}-9a532ae"
         self.template = template
         self.adds_start_token = adds_start_token
         # The most that it embeds at once, if that is less than the context.
@@ -35,6 +36,7 @@ class LlamaCpp(StandIn):
             "/v1/models": {"data": [{"id": "smol", "owned_by": "llamacpp"}]},
             "/props": {
                 "default_generation_settings": {"n_ctx": self.max_model_len},
+                "build_info": self.build_info,
                 "eos_token": "<|im_end|>",
             },
         }

@@ -27,7 +27,7 @@ class _EncodedCall(NamedTuple):
 
     @property
     def weight(self) -> int:
-        copies = 1 if self.path == "/tokenize" else _COPIES_OF_A_CHAT
+        copies = _COPIES_OF_A_CHAT if self.path == "/apply-template" else 1
         return copies * len(self.payload)
 
 

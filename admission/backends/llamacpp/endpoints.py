@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from admission.apis.reading import in_the_form_of
 from admission.apis.skeleton import with_media_as_text
@@ -22,6 +23,7 @@ from admission.core.output import OutputAsk
 from admission.counting.calls import CountingCalls
 
 _NEWER_LIMIT = "max_completion_tokens"
+_OWN_ROUTES = "input_tokens"
 _BATCH_SIZE = re.compile(r"current batch size: (\d+)")
 # No batch is smaller.
 _LEAST_BATCH = 32
@@ -38,25 +40,53 @@ class Generation:
     output_on_an_old_build: OutputAsk | None
 
 
+class Readers(NamedTuple):
+    """The two ways to read one API."""
+
+    usual: Reader[Call]
+    # For a build that has the `input_tokens` routes. It is None if the API has no need of them.
+    for_own_route: Reader[Call] | None = None
+
+
 class GeneratingEndpoint(Endpoint[Generation]):
     """A route that generates. Started with --context-shift, the server cuts and slides."""
 
     def __init__(
         self,
         api: Api,
-        reader: Reader[Call],
+        api_readers: Readers,
         identity: Identity,
         counter: LlamaCounter,
         *,
         may_run: bool,
     ) -> None:
         super().__init__(api, identity, Cuts.UNASKED | Cuts.BY_SLIDING)
-        self._reader = reader
+        self._readers = api_readers
         self._counter = counter
         self._may_run = may_run
 
+    async def prepare(self, caller: Caller) -> None:
+        if self._readers.for_own_route:
+            ask = partial(self._ask_about_own_routes, caller.for_a_test())
+            await self.identity.kept.learn(_OWN_ROUTES, ask)
+
+    async def _ask_about_own_routes(self, caller: Caller) -> str | None:
+        """It gives None for an answer that shows nothing, such as a 401, so as to try again."""
+        request = encode({"messages": [{"role": "user", "content": "Hi"}]})
+        answer = await self._counter.calls.send(readers.CHAT_TOKENS, request, caller)
+        if isinstance(answer.body.get("input_tokens"), int):
+            return "on"
+        return "off" if answer.status in (200, 404, 405) else None
+
+    @property
+    def _has_own_routes(self) -> bool:
+        return bool(self.identity.kept.get(_OWN_ROUTES) == "on")
+
     def read(self, body: JsonObject) -> Job[Generation]:
-        job = self._reader(body)
+        if self._readers.for_own_route and self._has_own_routes:
+            job = self._readers.for_own_route(body)
+        else:
+            job = self._readers.usual(body)
         old_output = None
         if job.output and _NEWER_LIMIT in job.output.fields and self._may_run:
             old_output = readers.output_on_an_old_build(body, job.output)
@@ -72,13 +102,19 @@ class GeneratingEndpoint(Endpoint[Generation]):
         (call,) = job.prompts[0].calls
         if call.path == "/tokenize":
             return str(call.request["content"])
-        chat = call.request
-        if call.path != "/apply-template":
-            with in_the_form_of("Messages", "messages"):
-                chat = as_chat(chat)
+        chat = self._as_chat(call)
         chat = chat | {"messages": with_media_as_text(chat["messages"])}
         reply = await self._counter.ask("/apply-template", encode(chat), caller)
         return str(reply.get("prompt"))
+
+    def _as_chat(self, call: Call) -> JsonObject:
+        """Restate a skeleton for /apply-template, the only route that shows a prompt."""
+        if call.path == readers.RESPONSES_TOKENS:
+            return readers.read_responses(call.request).prompts[0].request
+        if call.path == readers.MESSAGES_TOKENS:
+            with in_the_form_of("Messages", "messages"):
+                return as_chat(call.request, is_later_build=self._has_own_routes)
+        return call.request
 
     async def _finish(
         self, pending: PendingCount, old_output: OutputAsk | None, caller: Caller

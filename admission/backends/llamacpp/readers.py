@@ -1,10 +1,11 @@
 """llama.cpp's APIs, each read into the calls that count it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from admission.apis.conversations import moved_to_max_tokens, responses_input
 from admission.apis.reading import in_the_form_of, objects, texts
+from admission.backends.copies import doubt_about
 from admission.backends.llamacpp import messages, responses
 from admission.core.errors import Refusal, invalid, uncountable
 from admission.core.inputs import check_prompt_count
@@ -13,6 +14,10 @@ from admission.core.jsonbody import JsonObject
 from admission.core.limits import MAX_INPUTS, MAX_PROMPTS
 from admission.core.output import OutputAsk
 
+# The routes that count a request in its own API. Only later builds have the first two.
+CHAT_TOKENS = "/v1/chat/completions/input_tokens"
+RESPONSES_TOKENS = "/v1/responses/input_tokens"
+MESSAGES_TOKENS = "/v1/messages/count_tokens"
 # The fields that limit the output. The first that holds a number wins.
 _LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 
@@ -21,7 +26,7 @@ _LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 class Call:
     """One prompt, as the body of the first call that counts it."""
 
-    path: Literal["/apply-template", "/tokenize", "/v1/messages/count_tokens"]
+    path: str
     request: JsonObject
     # In base64.
     images: tuple[str, ...] = ()
@@ -50,21 +55,40 @@ def read_responses(body: JsonObject) -> Job[Call]:
     items = responses_input(body)
     with in_the_form_of("Responses", "input"):
         chat = responses.as_chat(body, items)
-    # The server renames `max_output_tokens`, over any `max_tokens`.
-    last_field = "max_output_tokens" if "max_output_tokens" in body else "max_tokens"
-    limit_fields = "n_predict", "max_completion_tokens", last_field
-    ask = _output(body, limit_fields, usual="max_output_tokens")
-    return replace(_chat_job(body, chat, "input", ask), renamed={"messages": "input"})
+    job = _chat_job(body, chat, "input", _responses_output(body))
+    return replace(job, renamed={"messages": "input"})
 
 
 def read_messages(body: JsonObject) -> Job[Call]:
     """Read a request to /v1/messages."""
+    job = read_messages_for_own_route(body)
+    if not any(part.get("type") == "image" for part in _parts(body["messages"])):
+        return job
+    # count_tokens leaves images out.
+    assert job.output
+    with in_the_form_of("Messages", "messages"):
+        job = _chat_job(body, messages.as_chat(body), "messages", job.output)
+    return replace(job, doubt=doubt_about(body, "/v1/messages"))
+
+
+def read_chat_for_own_route(body: JsonObject) -> Job[Call]:
+    """Read a chat for a build that counts each API itself, images and all."""
+    objects(body.get("messages"), "messages")
+    ask = _output(body, _LIMIT_FIELDS, usual="max_tokens")
+    return Job([Call(CHAT_TOKENS, body)], "messages", ask, model=_model(body))
+
+
+def read_responses_for_own_route(body: JsonObject) -> Job[Call]:
+    """Read a request to /v1/responses for such a build."""
+    responses_input(body)
+    return Job([Call(RESPONSES_TOKENS, body)], "input", _responses_output(body), model=_model(body))
+
+
+def read_messages_for_own_route(body: JsonObject) -> Job[Call]:
+    """Read a request to /v1/messages for such a build."""
+    objects(body.get("messages"), "messages")
     ask = _output(body, ("max_tokens",), usual="max_tokens")
-    parts = _parts(objects(body.get("messages"), "messages"))
-    if any(part.get("type") == "image" for part in parts):  # count_tokens leaves them out
-        with in_the_form_of("Messages", "messages"):
-            return _chat_job(body, messages.as_chat(body), "messages", ask)
-    return Job([Call("/v1/messages/count_tokens", body)], "messages", ask, model=_model(body))
+    return Job([Call(MESSAGES_TOKENS, body)], "messages", ask, model=_model(body))
 
 
 def read_completion(body: JsonObject) -> Job[Call]:
@@ -96,6 +120,13 @@ def output_on_an_old_build(body: JsonObject, ask: OutputAsk) -> OutputAsk:
     if ask.param != "max_completion_tokens":
         return ask  # `n_predict` is given, and wins on every build
     return moved_to_max_tokens(_output(body, ("max_tokens",), usual="max_tokens"), ask)
+
+
+def _responses_output(body: JsonObject) -> OutputAsk:
+    # The server renames `max_output_tokens`, over any `max_tokens`.
+    last_field = "max_output_tokens" if "max_output_tokens" in body else "max_tokens"
+    limit_fields = "n_predict", "max_completion_tokens", last_field
+    return _output(body, limit_fields, usual="max_output_tokens")
 
 
 def _chat_job(body: JsonObject, chat: JsonObject, param: str, ask: OutputAsk) -> Job[Call]:

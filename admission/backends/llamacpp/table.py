@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from admission.apis import common, envelopes
+from admission.backends.copies import in_doubt
 from admission.backends.llamacpp import readers
 from admission.backends.llamacpp.counter import LlamaCounter, context_length_in
 from admission.backends.llamacpp.endpoints import (
     EmbeddingEndpoint,
     GeneratingEndpoint,
+    Readers,
     RerankEndpoint,
 )
 from admission.backends.llamacpp.readers import Call
@@ -16,7 +18,7 @@ from admission.backends.probe import Kind, Look
 from admission.core.api import Api
 from admission.core.endpoint import Identity
 from admission.core.errors import not_ready
-from admission.core.job import Caller, Reader
+from admission.core.job import Caller
 from admission.core.jsonbody import JsonObject
 from admission.core.limits import UNLIMITED
 from admission.core.server import Diagnosis, Server
@@ -51,17 +53,21 @@ _RERANK = Api(
     text_fields=("query", "documents", "texts"),
     answer_keys=("results", "score"),
 )
-_GENERATING: dict[Api, Reader[Call]] = {
-    _CHAT: readers.read_chat,
-    _COMPLETIONS: readers.read_completion,
-    _NATIVE_COMPLETION: readers.read_native,
-    _RESPONSES: readers.read_responses,
-    common.MESSAGES: readers.read_messages,
+_GENERATING = {
+    _CHAT: Readers(readers.read_chat, readers.read_chat_for_own_route),
+    _COMPLETIONS: Readers(readers.read_completion),
+    _NATIVE_COMPLETION: Readers(readers.read_native),
+    _RESPONSES: Readers(readers.read_responses, readers.read_responses_for_own_route),
+    common.MESSAGES: Readers(readers.read_messages, readers.read_messages_for_own_route),
 }
+# The build on which `make test-drift` has shown the copy of its Responses translation right.
+_SHOWN_BUILD = "b9222"
 _HELPERS = (
     *common.HELPERS,
     common.helper("/apply-template"),
     common.helper("/input_tokens"),
+    common.helper("/v1/chat/completions/control"),
+    common.helper("/v1/streams/lookup"),
     common.helper("/api/show"),
     common.helper("/props", manages=True),
     common.helper("/lora-adapters", manages=True),
@@ -84,7 +90,8 @@ async def _table(look: Look, identity: Identity) -> Server:
     if health.status >= 500:
         raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
     calls = CountingCalls(look.site.client, look.origin)
-    model_len = context_length_in(await _read_props(look))
+    props = await _read_props(look)
+    model_len = context_length_in(props)
 
     counter = LlamaCounter(calls)
     diagnoses: tuple[Diagnosis, ...] = ()
@@ -96,9 +103,13 @@ async def _table(look: Look, identity: Identity) -> Server:
         counter = LlamaCounter(calls, trained_len or UNLIMITED)
         diagnoses = (await identity.facts.learn("tested", partial(_test, counter)),)
 
+    readers_by_api = dict(_GENERATING)
+    if str(props.get("build_info")).partition("-")[0] != _SHOWN_BUILD:
+        copy = in_doubt(readers.read_responses, _RESPONSES.name)
+        readers_by_api[_RESPONSES] = _GENERATING[_RESPONSES]._replace(usual=copy)
     generating = [
-        GeneratingEndpoint(api, reader, identity, counter, may_run=look.site.may_run)
-        for api, reader in _GENERATING.items()
+        GeneratingEndpoint(api, api_readers, identity, counter, may_run=look.site.may_run)
+        for api, api_readers in readers_by_api.items()
     ]
     return KIND.server(
         identity,

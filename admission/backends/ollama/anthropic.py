@@ -43,10 +43,12 @@ def _messages(role: str, blocks: list[JsonObject]) -> list[JsonObject]:
     for block in blocks:
         if block["type"] == "thinking" and block.get("thinking") is not None:
             last_thought = text_or_empty(block["thinking"])
-        elif block["type"] == "tool_use":
+        elif block["type"] in ("tool_use", "server_tool_use"):
             calls.append(tool_call(block.get("id"), block.get("name"), block.get("input") or {}))
         elif block["type"] == "tool_result":
             results.append(_tool_result(block))
+        elif block["type"] == "web_search_tool_result":
+            results.append(_search_result(block))
     own = {
         "content": _text(blocks),
         "images": _images(blocks),
@@ -68,6 +70,17 @@ def _tool_result(block: JsonObject) -> JsonObject:
         "images": _images(block.get("content")),
         "tool_call_id": block.get("tool_use_id"),
     }
+
+
+def _search_result(block: JsonObject) -> JsonObject:
+    """Give the result of a past web search, of which Ollama prints the titles and addresses."""
+    content = block.get("content")
+    if not isinstance(content, list) or any(
+        page["type"] != "web_search_result" for page in content
+    ):
+        raise uncountable("messages", "of a web search's results, only a list of pages is known")
+    lines = [f"- {page.get('title', '')}: {page.get('url', '')}\n" for page in content]
+    return {"role": "tool", "content": "".join(lines), "tool_call_id": block.get("tool_use_id")}
 
 
 def _text(content: Any) -> str:

@@ -30,7 +30,7 @@ _KNOWN_PARTS = ("input_text", "output_text", "input_image")
 
 def read(body: JsonObject, version: Version) -> Job[Native]:
     """Read a request as a release of Ollama does."""
-    items = [] if body.get("input") == "" else responses_input(body)
+    items = responses_input(body | {"input": body.get("input") or []})
     request = pick(body, "model")
     with in_the_form_of("Responses", "input"):
         messages = _messages([fields(item) for item in items], version)

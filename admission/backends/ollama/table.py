@@ -5,6 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from admission.apis import common, envelopes
+from admission.backends.copies import in_doubt
 from admission.backends.ollama import anthropic, native, openai, responses
 from admission.backends.ollama.endpoint import OllamaEndpoint
 from admission.backends.ollama.models import Models
@@ -24,6 +25,8 @@ _OLDEST = (0, 12, 6)
 _NEWEST_TESTED = (0, 32)
 # Before this, /v1/responses and /v1/messages make another chat than the one that is counted.
 _SAME_TRANSLATIONS_FROM = (0, 23, 4)
+# The release on which `make test-drift` has shown the copies of its translations right.
+_SHOWN = (0, 24, 0)
 
 CHAT = Api(
     "/api/chat",
@@ -83,6 +86,11 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     embedding = partial(OllamaEndpoint, identity=identity, models=models, generates=False)
     read_responses: Reader[Native] = partial(responses.read, version=version)
     read_messages: Reader[Native] = anthropic.read
+    read_chat: Reader[Native] = openai.read_chat
+    if version != _SHOWN:
+        read_chat = in_doubt(read_chat, common.CHAT.name)
+        read_responses = in_doubt(read_responses, common.RESPONSES.name)
+        read_messages = in_doubt(read_messages, common.MESSAGES.name)
     if version < _SAME_TRANSLATIONS_FROM:
         read_responses = partial(_too_old, common.RESPONSES)
         read_messages = partial(_too_old, common.MESSAGES)
@@ -97,7 +105,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
         generating(GENERATE, native.read_generate),
         embedding(EMBED, native.read_embed),
         embedding(OLD_EMBED, native.read_old_embed),
-        generating(_OPENAI_CHAT, openai.read_chat),
+        generating(_OPENAI_CHAT, read_chat),
         generating(common.COMPLETIONS, openai.read_completion),
         embedding(common.EMBEDDINGS, openai.read_embeddings),
         generating(common.RESPONSES, read_responses),

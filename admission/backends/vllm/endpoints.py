@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from admission.apis.common import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from admission.apis.common import COMPLETIONS
 from admission.apis.decisions import OPENAI_DECISIONS, SYSTEM_ONE
 from admission.backends.vllm import decisionreader
+from admission.backends.vllm.conversations import ChatEndpoint, MessagesEndpoint, ResponsesEndpoint
 from admission.backends.vllm.decisions import DecisionEndpoint
 from admission.backends.vllm.embedding import CohereEndpoint, PoolingEndpoint
 from admission.backends.vllm.invocations import INVOCATIONS, InvocationsEndpoint
@@ -18,22 +18,18 @@ from admission.core.count import LOOSE
 from admission.core.endpoint import Endpoint
 from admission.core.job import Job, Reader
 from admission.core.jsonbody import JsonObject
-from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Chat, Prompt
-from admission.counting.readers import chat, messages, pooling, responses, scoring
+from admission.counting.readers import chat, pooling, scoring
+from admission.counting.servercounter import ServerCounter
 
 
-def endpoints(shared: Shared, calls: CountingCalls, release: Release) -> list[Endpoint[Any]]:
+def endpoints(shared: Shared, counter: ServerCounter, release: Release) -> list[Endpoint[Any]]:
     """Make the endpoints of one release of vLLM."""
-    read_chat = _with_slack(chat.read, release.miscounts_chat)
+    calls = counter.remote.calls
     read_batch = _with_slack(chat.read_batch, release.miscounts_chat)
     read_pooling = _with_slack(pooling.read, release.miscounts_chat)
-    read_messages = _with_slack(messages.read, release.miscounts_messages)
-    read_responses = _with_slack(
-        partial(responses.read, support=release.responses_support()), release.miscounts_responses
-    )
 
-    chats = TokenizedEndpoint(CHAT, read_chat, shared)
+    chats = ChatEndpoint(shared, counter, release)
     completions = TokenizedEndpoint(COMPLETIONS, chat.read_completion, shared)
     rerank = ScoringEndpoint(scoring.RERANK_API, scoring.read_rerank, shared, calls)
     score = ScoringEndpoint(scoring.SCORE_API, scoring.read_score, shared, calls)
@@ -52,8 +48,8 @@ def endpoints(shared: Shared, calls: CountingCalls, release: Release) -> list[En
         chats,
         TokenizedEndpoint(chat.BATCH_API, read_batch, shared),
         completions,
-        TokenizedEndpoint(RESPONSES, read_responses, shared),
-        TokenizedEndpoint(MESSAGES, read_messages, shared),
+        ResponsesEndpoint(shared, counter, release),
+        MessagesEndpoint(shared, counter, release),
         *(PoolingEndpoint(api, read_pooling, shared, calls) for api in pooling.APIS),
         rerank,
         score,

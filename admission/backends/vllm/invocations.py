@@ -65,7 +65,9 @@ class InvocationsEndpoint(Endpoint[Invoked]):
             return
         ask = partial(_ask_if_it_generates, self._calls, caller)
         self._generates = await self.identity.facts.learn("generates", ask)
-        if not self._generates:
+        if self._generates:
+            await self._chats.prepare(caller)
+        else:
             # If the model cannot score, only a body that asks it to is refused, when it is counted.
             with suppress(Refusal):
                 await self._rerank.prepare(caller)

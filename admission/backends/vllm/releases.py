@@ -11,6 +11,9 @@ from admission.counting.readers import responses
 
 OLDEST_PROMISED = 32
 NEWEST_TESTED = 36
+# The releases on which `make test-drift` has shown the copies of vLLM's translations right.
+_SHOWN = (32, 35, 36)
+_SHOWN_FOR_GPT_OSS = (35, 36)
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,37 @@ class Release:
     minor: int | None
     # It serves gpt-oss, whose prompts it renders with no chat template.
     is_harmony: bool
+    # It has Mistral's own tokenizer, which needs no chat template either.
+    is_mistral: bool = False
 
     @classmethod
-    def read(cls, version: object, is_harmony: bool) -> Self:
+    def read(cls, version: object, is_harmony: bool, is_mistral: bool = False) -> Self:
         """Read what /version gave."""
         numbers = re.match(r"(\d+)\.(\d+)", str(version))
         if numbers is None:
-            return cls(None, is_harmony)
+            return cls(None, is_harmony, is_mistral)
         minor = int(numbers[1]) * 1000 + int(numbers[2])
         is_built_from_source = minor <= 1  # such a build calls itself 0.0 or 0.1
-        return cls(None if is_built_from_source else minor, is_harmony)
+        return cls(None if is_built_from_source else minor, is_harmony, is_mistral)
 
     def before(self, minor: int) -> bool:
         return self.minor is not None and self.minor < minor
+
+    def since(self, minor: int) -> bool | None:
+        """Whether it is that release or a later one. It is None if that is not known."""
+        return None if self.minor is None else self.minor >= minor
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the copies have been shown right for this release and its renderer."""
+        if self.is_mistral:
+            return False
+        return self.minor in (_SHOWN_FOR_GPT_OSS if self.is_harmony else _SHOWN)
+
+    @property
+    def counts_images_in_messages(self) -> bool:
+        """Before 0.36, count_tokens marks an image as sent, so the engine would never get it."""
+        return bool(self.since(36))
 
     @property
     def is_old(self) -> bool:
@@ -52,8 +73,9 @@ class Release:
     def responses_support(self) -> responses.Support:
         return responses.Support(
             custom_tools=not self.before(32),
-            tool_search=None if self.minor is None else not self.before(35),
-            runs_builtin_tools=self.is_harmony,
+            tool_search=self.since(35),
+            multi_agent=self.since(36),
+            is_harmony=self.is_harmony,
         )
 
     def diagnoses(self) -> tuple[Diagnosis, ...]:

@@ -77,15 +77,21 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         return Window(length, cuts_for_output=release.cuts_for_output, advice=_advice)
 
     untested_models = _models_with_other_weights(await look.model_cards())
-    tokenizing = Tokenizing(tested.counter, window_of, untested_models, release.shows_prompts)
-    shared = Shared(look.site, identity, Cuts.ON_A_SWITCH, tokenizing)
+    tokenizing = Tokenizing(
+        tested.counter,
+        window_of,
+        untested_models,
+        release.shows_prompts,
+        ignores_media=release.is_harmony,
+    )
+    shared = Shared(look.site, identity, Cuts.ON_A_SWITCH, tokenizing, next(iter(models), None))
     diagnoses = release.diagnoses()
     if look.site.settings.tokenizer == "auto" and not tested.counter.trust:
         diagnoses += (_NO_TOKENIZER_FOUND,)
     return KIND.server(
         identity,
         models,
-        *endpoints(shared, tested.remote.calls, release),
+        *endpoints(shared, tested.counter, release),
         *PASSED,
         model_len=model_len,
         ping=("/tokenize", b'{"prompt": "ready"}'),
@@ -128,7 +134,7 @@ async def _measure(look: Look, identity: Identity, tested: _Tested) -> Release:
         first_model = next(iter(await look.model_lengths()), None)
         await tested.counter.trust.compare_texts(first_model)
     is_harmony = len(await remote.ids(_HARMONY, Caller())) == 2
-    return Release.read(version, is_harmony)
+    return Release.read(version, is_harmony, is_mistral=remote.shortens_ids)
 
 
 async def _find_tokenizer(look: Look) -> LocalTokenizer | None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from admission.apis.reading import in_the_form_of, integer, objects
+from admission.apis.reading import integer, objects
 from admission.core.errors import uncountable
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
-from admission.counting.messages import as_chat
-from admission.counting.prompts import Chat
+from admission.counting.prompts import COUNT_TOKENS, Chat
 
 _RENDERED_FIELDS = (
     "messages",
@@ -23,18 +22,17 @@ _RENDERED_FIELDS = (
 
 def read(body: JsonObject) -> Job[Chat]:
     """Read a request to /v1/messages."""
-    turns = objects(body.get("messages"), "messages")
+    objects(body.get("messages"), "messages")
     tools = objects(body["tools"], "tools") if body.get("tools") else []
     for tool in tools:
         if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
             raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     request = {name: body[name] for name in _RENDERED_FIELDS if name in body}
-    prompt = Chat(request, "/v1/messages/count_tokens")
-    if any(_has_image(turn.get("content")) for turn in turns):
-        # count_tokens marks an image as sent in vLLM's cache, so the engine would never get it.
-        with in_the_form_of("Messages", "messages"):
-            prompt = Chat(as_chat(request))
-    return Job([prompt], "messages", _output(body), model=body.get("model"))
+    return Job([Chat(request, COUNT_TOKENS)], "messages", _output(body), model=body.get("model"))
+
+
+def has_image(request: JsonObject) -> bool:
+    return any(_has_image(turn.get("content")) for turn in request["messages"])
 
 
 def _has_image(content: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from admission.apis.conversations import responses_input
 from admission.apis.reading import in_the_form_of, integer, objects
@@ -13,62 +14,111 @@ from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 from admission.core.output import OutputAsk
 from admission.counting.prompts import Chat
-from admission.counting.readers import responses_tools
+from admission.counting.readers import responses_harmony, responses_tools
 from admission.counting.readers.chat import chat_prompt
 
 _SHARED_WITH_CHAT = ("chat_template_kwargs", "media_io_kwargs", "mm_processor_kwargs")
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-_CLIENT_TOOLS = ("function", "custom", "namespace", "tool_search")
 # How much shorter than ours the server's own wording of a tool may be.
 _GUESSED_TOOL_TOKENS = 32
+# What a template may add or leave out for one of its arguments.
+_TOKENS_FOR_AN_ARGUMENT = 64
 _RENAMED = {"messages": "input", "reasoning_effort": "reasoning.effort"}
 
 
 @dataclass(frozen=True)
 class Support:
-    """What a server makes of the tools that are not plain functions."""
+    """What a server makes of the newer parts of the API. None means that it is not known."""
 
     custom_tools: bool = True
-    # Tool search, and `additional_tools` items. None if that is not known.
+    # Tool search, and `additional_tools` items.
     tool_search: bool | None = None
-    # It may run a built-in tool itself, and then prompt the model again.
-    runs_builtin_tools: bool = False
+    # `agent_message` items, and a custom tool's namespace and grammar.
+    multi_agent: bool | None = None
+    # It serves gpt-oss, for which it has another translation, and may run a built-in tool itself.
+    is_harmony: bool = False
+
+
+class Copy(NamedTuple):
+    """The chat that stands for a request."""
+
+    chat: Chat
+    # Set if some part of the request could only be guessed at.
+    slack: Slack | None
 
 
 def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
-    """Read a request, for a release with some support for the newer tools."""
-    all_items = responses_input(body)
-    tools = objects(body["tools"], "tools") if body.get("tools") else []
+    """Read a request, for a release with some support for the newer parts."""
+    job = read_all_but_the_prompt(body, support)
+    chat, slack = restate(body, support)
+    return replace(job, prompts=[chat], slack=slack)
+
+
+def read_all_but_the_prompt(body: JsonObject, support: Support) -> Job[Chat]:
+    """Read a request's limits. It raises if not even the server could count the request."""
+    responses_input(body)
+    if support.is_harmony:
+        with in_the_form_of("Responses", "tools"):
+            if any(tool["type"] not in responses_tools.CLIENT_TYPES for tool in _tools_of(body)):
+                raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
+    floor = integer(body, "min_tokens") or 0
+    output = OutputAsk("max_output_tokens", integer(body, "max_output_tokens"), floor=floor)
+    job: Job[Chat] = Job((), "input", output, model=body.get("model"), renamed=_RENAMED)
+    # A null means "auto" to vLLM.
+    if body.get("truncation", "disabled") == "disabled":
+        return job
+    truncation = Truncation("truncation", keep=-1)
+    return replace(job, truncation=truncation, switches_to_disable={"truncation": "disabled"})
+
+
+def restate(body: JsonObject, support: Support) -> Copy:
+    """Make the copy. It raises `uncountable` for a part that has no rule here."""
     with in_the_form_of("Responses", "input"):
-        items, tools = _settle_tools(all_items, tools, support)
-        messages = _messages(body.get("instructions"), items)
+        items, tools = _settle_tools(responses_input(body), _tools_of(body), support)
+        items = [_settle_item(item, support) for item in items]
+        options = _options(body, items, tools)
+        if support.is_harmony:
+            messages, guessed_tokens = responses_harmony.messages(body.get("instructions"), items)
+        else:
+            messages = _messages(body.get("instructions"), items)
+            guessed_tokens = _tokens_that_depend_on_the_template(body, items, tools)
         if not messages:
             raise invalid("`input` must not be empty.", "input")
-        prompt = chat_prompt(messages, _options(body, items, tools))
-        slack = _slack_for_guessed_tools(all_items, tools)
-    if any("tool_calls" in message for message in prompt.request["messages"]):
-        prompt = replace(prompt, names_first=True)
-    # A null means "auto" to vLLM.
-    may_cut = body.get("truncation", "disabled") != "disabled"
-    output = OutputAsk("max_output_tokens", integer(body, "max_output_tokens"))
-    job = Job([prompt], "input", output, model=body.get("model"), slack=slack, renamed=_RENAMED)
-    if may_cut:
-        truncation = Truncation("truncation", keep=-1)
-        return replace(job, truncation=truncation, switches_to_disable={"truncation": "disabled"})
-    return job
+        chat = chat_prompt(messages, options)
+        worded_tools = responses_tools.count_worded_by_vllm(tools + _loaded_tools(items))
+    if any("tool_calls" in message for message in messages) and not support.is_harmony:
+        chat = replace(chat, names_first=True)
+    if not worded_tools and not guessed_tokens:
+        return Copy(chat, None)
+    return Copy(chat, Slack(worded_tools * _GUESSED_TOOL_TOKENS + guessed_tokens, guessed_tokens))
 
 
-def _slack_for_guessed_tools(items: list[JsonObject], tools: list[JsonObject]) -> Slack | None:
-    """Allow for each tool that vLLM words itself, and that was counted in longer words."""
-    shown = list(tools)
-    for item in items:
-        if item.get("type") == "tool_search_output":
-            shown += item["tools"]
-    guessed = [tool for tool in shown if responses_tools.is_worded_by_vllm(tool)]
-    if not guessed:
-        return None
-    return Slack(below=len(guessed) * _GUESSED_TOOL_TOKENS, above=0)
+def _tools_of(body: JsonObject) -> list[JsonObject]:
+    return objects(body["tools"], "tools") if body.get("tools") else []
+
+
+def _loaded_tools(items: list[JsonObject]) -> list[JsonObject]:
+    searches = [item for item in items if item.get("type") == "tool_search_output"]
+    return [tool for search in searches for tool in search["tools"]]
+
+
+def _tokens_that_depend_on_the_template(
+    body: JsonObject, items: list[JsonObject], tools: list[JsonObject]
+) -> int:
+    """Bound what this route may hand to a template, and /tokenize cannot be made to."""
+    tokens = 0
+    # /tokenize drops an argument with one of these values.
+    arguments = body.get("chat_template_kwargs") or {}
+    if any(value in (None, "auto") for value in arguments.values()):
+        tokens += _TOKENS_FOR_AN_ARGUMENT
+    # Some templates print a declared tool that a search has loaded in a form of their own.
+    declared = responses_tools.names_shown(tools)
+    loaded = _loaded_tools(items)
+    tokens += responses_tools.count_unknown_fields(loaded) * _TOKENS_FOR_AN_ARGUMENT
+    if declared & responses_tools.names_shown(loaded):
+        tokens += len(json.dumps([tools, loaded]))  # a token has at least one character
+    return tokens
 
 
 def _settle_tools(
@@ -82,22 +132,55 @@ def _settle_tools(
         elif support.tool_search:
             tools = responses_tools.merge(tools, item["tools"])
         elif support.tool_search is None:
-            raise uncountable(
-                "input", "`additional_tools` depends on the release, which is not known"
-            )
+            raise _depends_on_the_release("input", "`additional_tools`")
         else:  # an earlier release takes it for a message with nothing in it
             kept.append({"role": item["role"], "content": []})
-    kinds = {tool["type"] for tool in tools}
-    if support.runs_builtin_tools and not kinds.issubset(_CLIENT_TOOLS):
-        raise uncountable("tools", "a server-side tool adds to the prompt as it runs")
     if support.tool_search is None and any(map(responses_tools.is_client_search, tools)):
-        raise uncountable("tools", "`tool_search` depends on the release, which is not known")
+        raise _depends_on_the_release("tools", "`tool_search`")
     ignored_kinds = set()
     if not support.tool_search:
         ignored_kinds.add("tool_search")
     if not support.custom_tools:
         ignored_kinds.add("custom")
-    return kept, [tool for tool in tools if tool["type"] not in ignored_kinds]
+    tools = [tool for tool in tools if tool["type"] not in ignored_kinds]
+    return kept, _as_the_release_reads(tools, support)
+
+
+def _as_the_release_reads(tools: list[JsonObject], support: Support) -> list[JsonObject]:
+    responses_tools.check_known(tools)
+    if support.multi_agent or not responses_tools.has_newer_custom_tool(tools):
+        return tools
+    if support.multi_agent is None:
+        raise _depends_on_the_release("tools", "a custom tool's namespace or grammar")
+    return responses_tools.with_only_older_custom_tools(tools)
+
+
+def _settle_item(item: JsonObject, support: Support) -> JsonObject:
+    """Give an item as this release reads it."""
+    kind = item.get("type")
+    if kind == "tool_search_output":
+        return item | {"tools": _as_the_release_reads(item["tools"], support)}
+    if kind == "custom_tool_call" and not support.multi_agent:
+        return item | {"namespace": None}
+    if kind == "agent_message" and support.multi_agent:
+        return {"role": "user", "content": _with_texts_joined(item["content"])}
+    return item
+
+
+def _with_texts_joined(parts: list[JsonObject]) -> list[JsonObject]:
+    """Join the texts of an `agent_message` that stand together. None is in truth encrypted."""
+    joined: list[JsonObject] = []
+    for is_image, run in groupby(parts, lambda part: part["type"] == "input_image"):
+        if is_image:
+            joined += run
+        else:
+            texts = [part["text"] if "text" in part else part["encrypted_content"] for part in run]
+            joined.append({"type": "input_text", "text": "".join(texts)})
+    return joined
+
+
+def _depends_on_the_release(param: str, what: str) -> Exception:
+    return uncountable(param, f"{what} depends on the release, which is not known")
 
 
 def _options(body: JsonObject, items: list[JsonObject], tools: list[JsonObject]) -> JsonObject:
@@ -156,19 +239,21 @@ def _first_text(content: Any) -> Any:
 
 
 def _tool_call(item: JsonObject) -> JsonObject:
-    if item["type"] == "custom_tool_call":
-        name = item["name"]
-        arguments: Any = json.dumps({"input": item.get("input") or ""})
-    elif item["type"] == "tool_search_call":
+    if item["type"] == "tool_search_call":
         name = responses_tools.SEARCH_NAME
-        arguments = item.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments or {})
+    elif item.get("namespace"):
+        name = f"{item['namespace']}__{item['name']}"
     else:
         name = item["name"]
-        if item.get("namespace"):
-            name = f"{item['namespace']}__{name}"
+
+    if item["type"] == "function_call":
         arguments = item["arguments"]
+    elif item["type"] == "custom_tool_call":
+        arguments = json.dumps({"input": item.get("input") or ""}, ensure_ascii=False)
+    elif isinstance(item.get("arguments"), str):
+        arguments = item["arguments"]
+    else:
+        arguments = json.dumps(item.get("arguments") or {}, ensure_ascii=False)
     function = {"name": name, "arguments": arguments}
     return {"id": _call_id(item), "function": function, "type": "function"}
 
