@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-vllm test-kserve test-gguf test-unread test-agents test-platforms test-deploy bench soak fuzz mutants
+.PHONY: demo test lint test-vllm test-kserve test-gguf test-unread test-agents test-drift test-platforms test-deploy bench soak fuzz mutants
 
 demo: .venv/run
 	@$(BIN)/admission-proxy demo
@@ -51,6 +51,19 @@ test-agents: .venv/dev .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llam
 test-agents: .venv-agents .venv-programs/ready .venv-templates
 	$(PYTEST) tests/real/test_agents.py tests/real/test_tool_programs.py
 
+# Whether the proxy's copies of the servers' translations still count right. To try a new release:
+# make test-drift VLLM=0.37.0. ONLY chooses among the tests, as pytest's -k does.
+VLLM ?= 0.36.0
+OLLAMA ?= 0.24.0
+LLAMA_CPP ?= 9222
+REQUESTS ?= 1000
+SEED ?= 0
+DRIFT_VLLM := $(if $(filter 0.35.0,$(VLLM)),.venv-vllm,.venv-vllm-$(VLLM))
+test-drift: .venv/dev .venv-templates .venv-clients/ready $(DRIFT_VLLM)/ready
+test-drift: .venv-gguf/ollama-$(OLLAMA) .venv-gguf/llama.cpp-$(LLAMA_CPP)
+	$(PYTEST) tests/drift -k '$(ONLY)' --capture no --drift-requests $(REQUESTS) --drift-seed $(SEED) \
+		--drift-vllm $(DRIFT_VLLM) --drift-ollama $(OLLAMA) --drift-llama-cpp $(LLAMA_CPP)
+
 # Needs systemd-analyze and promtool on PATH.
 test-deploy: .venv/dev .venv-tools/ready
 	$(PYTEST) tests/tools
@@ -91,6 +104,7 @@ soak: .venv/dev
 	touch $@
 
 .venv-vllm/ready: PACKAGES = vllm==0.35.0
+.venv-vllm-$(VLLM)/ready: PACKAGES = vllm==$(VLLM)
 .venv-kserve/ready: PACKAGES = 'kserve[llm]==0.21.0'
 .venv-clients/ready: PACKAGES = litellm==1.114.2 langchain-openai==1.8.11
 .venv-programs/ready: PACKAGES = openai-agents==0.30.0 'pydantic-ai-slim[openai]==2.85.0' langchain==1.7.1 langchain-openai==1.8.11

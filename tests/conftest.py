@@ -42,6 +42,11 @@ def pytest_addoption(parser):
     parser.addoption("--deciding-vllm", metavar="URL", help="a vLLM that serves /v1/systemone")
     parser.addoption("--sglang", metavar="URL", help="an SGLang that serves SmolLM2 as smol")
     parser.addoption("--vendor-shim", metavar="FILE", help="the vendor's file, for tests/real")
+    parser.addoption("--drift-vllm", metavar="FOLDER", default=".venv-vllm", help="its environment")
+    parser.addoption("--drift-ollama", metavar="VERSION", default="0.24.0")
+    parser.addoption("--drift-llama-cpp", metavar="BUILD", default="9222")
+    parser.addoption("--drift-requests", type=int, default=100, help="for each API and template")
+    parser.addoption("--drift-seed", type=int, default=0)
 
 
 class Stack:

@@ -44,16 +44,14 @@ AS_GEMMA3 = (
     "{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>model\n"
 )
 # It prints every part of a request, so that a translation which loses one is miscounted.
-_MODELFILE = """FROM {weights}
-TEMPLATE \"\"\"{{{{ if .Tools }}}}Tools: {{{{ range .Tools }}}}{{{{ . }}}}
-{{{{ end }}}}{{{{ end }}}}{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}} {{{{ .ToolName }}}}
-{{{{ .Thinking }}}}{{{{ .Content }}}}{{{{ range .ToolCalls }}}}<tool_call>
-{{"name": "{{{{ .Function.Name }}}}", "arguments": {{{{ .Function.Arguments }}}}}}
-</tool_call>{{{{ end }}}}<|im_end|>
-{{{{ end }}}}<|im_start|>assistant
-\"\"\"
-PARAMETER num_thread 1
+PRINTS_ALL = """{{ if .Tools }}Tools: {{ range .Tools }}{{ . }}
+{{ end }}{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }} {{ .ToolName }}
+{{ .Thinking }}{{ .Content }}{{ range .ToolCalls }}<tool_call>
+{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+</tool_call>{{ end }}<|im_end|>
+{{ end }}<|im_start|>assistant
 """
+_MODELFILE = 'FROM {weights}\nTEMPLATE """{template}"""\nPARAMETER num_thread 1\n'
 
 
 @contextlib.contextmanager
@@ -109,7 +107,7 @@ def weights():
         folder = HOME / "weights"
         for name in _PUBLISHED_FILES:
             hf_hub_download(MODEL, name, local_dir=folder)
-        (HOME / "Modelfile").write_text(_MODELFILE.format(weights=folder))
+        (HOME / "Modelfile").write_text(_MODELFILE.format(weights=folder, template=PRINTS_ALL))
         with _ollama(_CONVERTER) as server:
             create = [_program(_CONVERTER), "create", "smol", "--file", HOME / "Modelfile"]
             env = os.environ | {"OLLAMA_HOST": server.url, "HOME": str(HOME)}

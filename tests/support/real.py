@@ -54,15 +54,9 @@ def serving(command, ready_path, env=None, port=None):
                 os.killpg(process.pid, signal.SIGKILL)  # it may have started runners of its own
 
 
-def render_server(*flags, model=MODEL):
+def render_server(*flags, model=MODEL, environment=".venv-vllm", env=None):
     """vLLM's frontend with no engine: /tokenize and the /render routes."""
-    launch = [
-        ROOT / ".venv-vllm/bin/vllm",
-        "launch",
-        "render",
-        model,
-        "--served-model-name",
-        "smol",
-    ]
+    program = ROOT / environment / "bin/vllm"
+    launch = [program, "launch", "render", model, "--served-model-name", "smol"]
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    return serving([*launch, *tools, "--host", "127.0.0.1", *flags], "/health")
+    return serving([*launch, *tools, "--host", "127.0.0.1", *flags], "/health", env)
