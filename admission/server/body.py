@@ -21,7 +21,6 @@ from admission.server.headers import encoding_of
 CLIENT_PATIENCE_SECONDS = 30.0
 # A slower trickle than this uses the patience up too.
 _LEAST_BYTES_PER_SECOND = 1024
-_READ_AT_ONCE_BYTES = 64 * 1024
 _STEPS_AT_ONCE = 4096
 _INFLATED_AT_ONCE_BYTES = 1024 * 1024
 # Copying a larger body stalls the loop, and several often come to their end together.
@@ -115,8 +114,6 @@ async def _gather(
         _check_size(size, limit)
         reservation.hold(len(piece))
         kept.append(piece)
-        if size > _READ_AT_ONCE_BYTES:
-            await reservation.take_turn()
     return kept
 
 

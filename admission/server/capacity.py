@@ -1,6 +1,5 @@
 """How many requests and bytes are held. There is no queue: what does not fit is refused at once."""
 
-import asyncio
 from contextlib import ExitStack
 
 from admission.core.errors import Code, Refusal
@@ -14,8 +13,6 @@ class Capacity:
         self.max_bytes = 0
         self.requests = 0
         self.bytes = 0
-        # Large bodies take turns at this.
-        self.reading = asyncio.Lock()
 
 
 class Reservation:
@@ -39,11 +36,6 @@ class Reservation:
         self._capacity.requests -= 1
         self.add(-self._bytes)
         self.lifetime.close()
-
-    async def take_turn(self) -> None:
-        """Wait, so that each turn of the loop reads a piece of one large body, and not of all."""
-        async with self._capacity.reading:
-            await asyncio.sleep(0)
 
     def check_room(self, size: int) -> None:
         """Raise unless so many more bytes would fit."""

@@ -29,7 +29,6 @@ _DRAIN_POLL_SECONDS = 0.02
 SERVER_OPTIONS: dict[str, Any] = {
     "auto_decompress": False,
     "access_log": None,
-    "read_bufsize": 2**14,  # so that a large body soon waits for its turn
     "keepalive_timeout": _KEEP_ALIVE_SECONDS,
     "max_line_size": MAX_HEADER_BYTES,
     "max_field_size": MAX_HEADER_BYTES,
