@@ -19,7 +19,7 @@ from admission.runtime.logs import log_crash, set_level
 from admission.server.auth import Keys
 from admission.server.body import invite_body, read_body
 from admission.server.bookkeeper import Bookkeeper
-from admission.server.capacity import Capacity, Reservation
+from admission.server.capacity import Body, Capacity, Reservation
 from admission.server.cors import Cors, preflight_method
 from admission.server.exchange import SERVER_NAME, Exchange, json_response
 from admission.server.metrics import Metrics
@@ -181,14 +181,14 @@ class App:
                 return await self.pipeline.fetch(exchange, route, "/metrics")
             if route.api.uploads and not path.startswith("/admission/"):
                 await invite_body(request)
-                return await self.pipeline.run(exchange, route, b"", reservation)
+                return await self.pipeline.run(exchange, route, Body(b"", reservation), reservation)
             state = self.gate.watch.state
             body = await read_body(request, reservation, self.settings.max_body_bytes)
             if self.gate.watch.state is not state:  # a body can take long to come
                 route = self._route(request, path)
                 exchange.api = route.api
             if path.startswith("/admission/") and not preflight_method(request):
-                return await self._check(exchange, route, body, reservation)
+                return await self._check(exchange, route, body.content, reservation)
             return await self.pipeline.run(exchange, route, body, reservation)
 
     async def _check(

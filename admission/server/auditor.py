@@ -81,15 +81,16 @@ class Auditor:
         count, counter = exchange.count, route.server.counter
         if counter is None:
             return None
-        if count.basis is Basis.TRUSTED:
+        if count.basis is Basis.TRUSTED and request.body:
             # The usage may differ for some other reason, so only the server's count can decide.
             recount = await self._gate.recount(route, request)
             if recount.count and recount.count.total != count.total:
                 why = f"it counted {count.total} tokens where /tokenize gave {recount.count.total}"
                 counter.give_up_local(why)
             return recount
-        # A count with a margin is for a server that cannot count, so there the usage decides.
-        if count.margin and isinstance(exchange.audit, Over):
+        # A large body is gone by now, and a count with a margin is for a server that cannot count.
+        # So for those the usage decides.
+        if count.basis is Basis.TRUSTED or (count.margin and isinstance(exchange.audit, Over)):
             why = f"it counted {count.total} tokens where the server reported {exchange.usage}"
             counter.give_up_local(why)
             self._gate.watch.doubt()

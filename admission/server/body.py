@@ -14,7 +14,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from admission.apis.compression import CORRUPT, ENCODINGS, Decoder
 from admission.core.errors import Code, Refusal, invalid
 from admission.runtime import workers
-from admission.server.capacity import Reservation
+from admission.server.capacity import Body, Reservation
 from admission.server.headers import encoding_of
 
 # The longest a client may stall in sending its request.
@@ -27,10 +27,10 @@ _INFLATED_AT_ONCE_BYTES = 1024 * 1024
 _JOINED_ON_THE_LOOP_BYTES = 4 * 1024 * 1024
 
 
-async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> bytes:
+async def read_body(request: web.BaseRequest, reservation: Reservation, limit: int) -> Body:
     """Read a body of at most `limit` bytes, before and after it is decompressed."""
     if not request.body_exists:
-        return b""
+        return Body(b"", reservation)
     encoding = encoding_of(request.headers)
     if encoding and encoding not in ENCODINGS:
         raise invalid(f"Content-Encoding {encoding[:40]!r} is not one of {', '.join(ENCODINGS)}.")
@@ -46,8 +46,8 @@ async def read_body(request: web.BaseRequest, reservation: Reservation, limit: i
         reservation.add(-compressed_size)
     size = sum(map(len, pieces))
     if size <= _JOINED_ON_THE_LOOP_BYTES:
-        return b"".join(pieces)
-    return await workers.run(size, partial(b"".join, pieces))
+        return Body(b"".join(pieces), reservation)
+    return Body(await workers.run(size, partial(b"".join, pieces)), reservation)
 
 
 async def invite_body(request: web.BaseRequest) -> None:

@@ -63,3 +63,22 @@ class Reservation:
         """Charge for what cannot be refused any more, or with a negative size, give back."""
         self._bytes += size
         self._capacity.bytes += size
+
+
+class Body:
+    """A request's bytes, which are charged to its reservation for as long as they are held.
+
+    A reply can take minutes, so nothing else may keep a reference to them past their sending.
+    """
+
+    def __init__(self, content: bytes, reservation: Reservation) -> None:
+        """`content` has been charged for already."""
+        self.content = content
+        self._reservation = reservation
+
+    def change_to(self, content: bytes) -> None:
+        self._reservation.hold_derived(len(content) - len(self.content))
+        self.content = content
+
+    def release(self) -> None:
+        self.change_to(b"")

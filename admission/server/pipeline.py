@@ -8,6 +8,7 @@ from aiohttp import web
 from admission.apis.replies import Answered
 from admission.backends.routes import Route
 from admission.backends.tokens import Tokens
+from admission.core.count import Basis
 from admission.core.errors import Refusal, not_ready
 from admission.core.job import Caller
 from admission.core.verdict import Verdict
@@ -18,7 +19,7 @@ from admission.runtime.client import is_loopback
 from admission.server.auditor import Auditor
 from admission.server.auth import KEY_HEADERS
 from admission.server.bookkeeper import Bookkeeper
-from admission.server.capacity import Reservation
+from admission.server.capacity import Body, Reservation
 from admission.server.exchange import Exchange
 from admission.server.headers import writable
 from admission.server.metrics import Metrics
@@ -28,6 +29,7 @@ from admission.server.searching import records_in
 
 # A server that turns a web page away must get the chance to do so when it is asked for a count.
 _SHOWN_WITH_A_COUNT = ("traceparent", "tracestate", "Origin")
+_MOST_BYTES_KEPT = 1024 * 1024
 
 
 class Pipeline:
@@ -41,10 +43,10 @@ class Pipeline:
         self.bookkeeper: Bookkeeper | None = None
 
     async def run(
-        self, exchange: Exchange, route: Route, body: bytes, reservation: Reservation
+        self, exchange: Exchange, route: Route, body: Body, reservation: Reservation
     ) -> web.StreamResponse:
         """Answer a request whose body has been read. It raises the refusal, if there is one."""
-        request = self._request_of(exchange, route, body, reservation)
+        request = self._request_of(exchange, route, body.content, reservation)
         if self._record_search and exchange.is_for_ledger:
             tokens = Tokens(self._gate.site, route.server.origin)
             exchange.records = await records_in(self._record_search, tokens, route, request)
@@ -57,16 +59,17 @@ class Pipeline:
         exchange.only_scores = parsed.only_scores
         verdict = await self._gate.judge(parsed)
         del parsed  # it holds the calls that made the count, and a reply can take minutes
+        if verdict.changed_body is not None and not exchange.is_shadowed:
+            body.change_to(verdict.changed_body)
+            exchange.written = verdict.output
+            exchange.rewrote = verdict.rewrote
+        verdict = replace(verdict, changed_body=None)
+        request = replace(request, body=_kept_for_a_recount(body, verdict))
         self._note_verdict(exchange, route, verdict, started)
         if verdict.refusal:
             exchange.object_to(verdict.refusal)
         if isinstance(route.origin, Refusal):
             raise route.origin  # there is nowhere to send it, even under --shadow
-        if verdict.changed_body is not None and not exchange.is_shadowed:
-            reservation.hold_derived(len(verdict.changed_body))
-            request = replace(request, body=verdict.changed_body)
-            exchange.written = verdict.output
-            exchange.rewrote = verdict.rewrote
 
         # Record.
         only_loads_a_model = route.endpoint and not verdict.count and not verdict.refusal
@@ -81,7 +84,10 @@ class Pipeline:
             if verdict.answer:
                 return _answered_already(exchange, verdict.answer, reservation)
             host = self._host_to_keep(exchange, route)
-            async with await self._relay.send(exchange, route.origin, request.body, host) as reply:
+            reply = await self._relay.send(
+                exchange, route.origin, host, body=body, keeps_body=bool(request.body)
+            )
+            async with reply:
                 replying = Replying(self._relay, self._auditor, exchange, route, request, reply)
                 response = await replying.pass_on(reservation, may_be_cut=verdict.may_cut)
         except Refusal:
@@ -107,7 +113,7 @@ class Pipeline:
         if not origin:
             raise not_ready("the model's server has not been found yet")
         host = self._host_to_keep(exchange, route)
-        async with await self._relay.send(exchange, origin, b"", host, path) as reply:
+        async with await self._relay.send(exchange, origin, host, target=path) as reply:
             return await self._relay.stream(exchange, reply)
 
     def _request_of(
@@ -154,6 +160,12 @@ class Pipeline:
         if host and isinstance(route.origin, str) and is_loopback(route.origin):
             return writable(host)
         return None
+
+
+def _kept_for_a_recount(body: Body, verdict: Verdict) -> bytes:
+    """Give the body if the auditor may need it, which is only after a count in this process."""
+    is_local = verdict.count.basis is Basis.TRUSTED
+    return body.content if is_local and len(body.content) <= _MOST_BYTES_KEPT else b""
 
 
 def _answered_already(exchange: Exchange, answer: bytes, reservation: Reservation) -> web.Response:

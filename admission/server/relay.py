@@ -18,6 +18,7 @@ from admission.runtime.client import FAILURES, connection_failure
 from admission.runtime.reply import check_ended_well
 from admission.server.auth import KEY_HEADERS
 from admission.server.body import arriving, inflated
+from admission.server.capacity import Body
 from admission.server.exchange import SERVER_NAME, Exchange
 from admission.server.headers import encoding_of, end_to_end, writable
 from admission.server.stalls import Side, StallTimer
@@ -45,10 +46,18 @@ class Relay:
         self._client = site.client
 
     async def send(
-        self, exchange: Exchange, origin: str, payload: bytes, host: str | None, target: str = ""
+        self,
+        exchange: Exchange,
+        origin: str,
+        host: str | None,
+        *,
+        body: Body | None = None,
+        keeps_body: bool = False,
+        target: str = "",
     ) -> aiohttp.ClientResponse:
         """Send a request on, and give its reply as soon as the head has come.
 
+        The body is released as soon as it has gone, unless it is small or `keeps_body` is set.
         Use the reply in `async with`: leaving early closes it, which stops the generation.
         """
         request = exchange.request
@@ -62,8 +71,11 @@ class Relay:
                 data: AsyncIterator[bytes] | aiohttp.Payload | None = None
                 if is_upload:
                     data = self._upload(request, deadline)
-                elif payload:
-                    data = aiohttp.BytesPayload(payload)
+                elif body and len(body.content) > _PIECE_BYTES and not keeps_body:
+                    headers["Content-Length"] = str(len(body.content))
+                    data = _sent_and_released(body)
+                elif body and body.content:
+                    data = aiohttp.BytesPayload(body.content)
                 reply = await client.session.request(
                     request.method, url, headers=headers, data=data, allow_redirects=False
                 )
@@ -225,6 +237,12 @@ class Relay:
         finally:
             timer.stop()
         return response
+
+
+async def _sent_and_released(body: Body) -> AsyncIterator[bytes]:
+    """aiohttp would keep plain bytes until the reply's head has come, which can take minutes."""
+    yield body.content
+    body.release()
 
 
 def _reply_headers(

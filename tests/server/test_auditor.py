@@ -165,3 +165,10 @@ async def test_a_server_with_no_counter_has_nothing_to_give_up(audit):
 
 async def test_usage_of_nothing_is_reported_as_that(audit):
     assert "reported 0 tokens" in (await (await audit(BY_THE_SERVER, 0)).refusal()).message
+
+
+async def test_with_the_body_gone_the_usage_decides_against_a_local_count(audit):
+    case = await audit(LOCAL, 40)
+    case.request = replace(case.request, body=b"")
+    assert (await case.refusal()).code is Code.COUNT_MISMATCH
+    assert case.given_up == ["it counted 50 tokens where the server reported 40"]

@@ -1,8 +1,10 @@
 """Bodies as clients send them, and bodies past the limits."""
 
+import asyncio
 import gzip
 import json
 import threading
+import tracemalloc
 import zlib
 
 import brotli
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from admission.apis.compression import zstd
 from admission.core.errors import Refusal
 from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, parse_object
+from tests.support.inprocess import soon
 from tests.support.proxy import eventually
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
@@ -229,3 +232,29 @@ def test_numbers_count_as_values_and_punctuation_in_text_does_not():
     assert parse_object(opening + b"1]}") == {"text": text, "ids": [1] * ids}
     with pytest.raises(Refusal, match="keys and values"):
         parse_object(opening + b"1,1]}")
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["in a stream", "before the reply"])
+async def test_a_large_body_is_let_go_once_it_has_been_sent(serve, vllm, stream):
+    # With a limit to fill in, the body that goes on is a second copy.
+    proxy = await serve(vllm, "--default-max-tokens", 5, "--max-buffered-bytes", "20MiB")
+    generation = Generation(vllm, stream=stream)
+    vllm.remembers = False
+    body = json.dumps(completion([1, 2], user="u" * 8_000_000)).encode()
+
+    def large_blocks_of_the_proxy():
+        only_its_own = [tracemalloc.Filter(True, "*/admission/*")]
+        traces = tracemalloc.take_snapshot().filter_traces(only_its_own).traces
+        return [trace for trace in traces if trace.size > 1_000_000]
+
+    tracemalloc.start()
+    try:
+        sending = asyncio.create_task(proxy.post(COMPLETIONS, body))
+        await soon(generation.started.is_set)
+        await soon(lambda: proxy.app.capacity.bytes == 0, patience=5)
+        assert not large_blocks_of_the_proxy()
+    finally:
+        tracemalloc.stop()
+        vllm.remembers = True
+        generation.proceed.set()
+    assert (await sending).status == 200
