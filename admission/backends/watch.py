@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from admission.apis.common import OTHER
+from admission.backends.hangs import HangWatch
 from admission.backends.probe import Absent, Look, Site
 from admission.backends.search import ServerSearch, current_signature
 from admission.core.api import Api
@@ -37,6 +38,12 @@ class Watch:
         self.state: State = Unidentified(
             self._search.stand_in, "the proxy is still identifying and testing its upstream"
         )
+        self._hang_watch = HangWatch(site.client, lambda: self.state.server)
+
+    @property
+    def problem(self) -> str:
+        """Why the server is not fit for requests. It is empty if it is."""
+        return self._hang_watch.reason or self.state.reason
 
     def doubt(self) -> None:
         """Look again now, and harder, since a call has failed or some usage has differed."""
@@ -75,8 +82,11 @@ class Watch:
             raise
         return signature != identity.signature
 
-    async def run(self) -> NoReturn:
-        """Keep looking, and log each change."""
+    async def run(self) -> None:
+        """Keep watching, until this is cancelled."""
+        await asyncio.gather(self._keep_looking(), self._hang_watch.run())
+
+    async def _keep_looking(self) -> NoReturn:
         reported = self.state
         while True:
             try:
@@ -128,7 +138,9 @@ class Watch:
             quiet_seconds = time.monotonic() - client.heard.get(origin, 0)
             return min(SILENCE_SECONDS, client.timeout) - quiet_seconds
 
-        path, payload = server.ping if origin == server.origin else ("/v1/models", None)
+        path, payload = "/v1/models", None
+        if server.tiny_count and origin == server.origin:
+            path, payload = server.tiny_count
         with contextlib.suppress(Refusal):
             await client.call(origin, path, payload, timeout=max(seconds_left(), patience))
         return seconds_left() < 0

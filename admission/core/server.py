@@ -69,8 +69,8 @@ class Server:
     model_len: int | None = None
     # It judges the `Host` header, which must then reach it as the client sent it.
     judges_host: bool = False
-    # The cheapest call that shows it to be at work: a path, and a body if it is a POST.
-    ping: tuple[str, bytes | None] = ("/v1/models", None)
+    # The path and the body of the cheapest count, if it can count without running the model.
+    tiny_count: tuple[str, bytes] | None = None
     diagnoses: tuple[Diagnosis, ...] = ()
     # Further entries for /admission/limits, each with its source.
     limits: Mapping[str, tuple[int | None, str]] = field(default_factory=dict)

@@ -56,6 +56,8 @@ class Client:
     def __init__(self) -> None:
         # When each origin last sent anything, by the monotonic clock.
         self.heard: dict[str, float] = {}
+        # For each URL of the proxy's own calls, when it was first asked since it last answered.
+        self.unanswered_since: dict[str, float] = {}
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
@@ -94,6 +96,8 @@ class Client:
             most_bytes += _REPLY_RATIO * len(payload)
         patience = min(timeout or self.timeout, self.timeout)
         started = time.monotonic()
+        without_query = url.partition("?")[0]  # a query may hold the client's text
+        self.unanswered_since.setdefault(without_query, started)
         try:
             async with (
                 asyncio.timeout(patience),
@@ -108,10 +112,10 @@ class Client:
             ):
                 raw = await _read_at_most(most_bytes, reply, origin)
         except FAILURES as error:
-            raise connection_failure(url, error, patience) from None
+            raise connection_failure(without_query, error, patience) from None
         ended = time.monotonic()
         self.heard[origin] = ended
-        without_query = url.partition("?")[0]  # a query may hold the client's text
+        self.unanswered_since.pop(without_query, None)
         ms = round((ended - started) * 1000, 1)
         log("debug", "call", method=method, url=without_query, status=reply.status, ms=ms)
         return Answer(reply.status, object_or_empty(raw), reply.headers)

@@ -221,8 +221,8 @@ class App:
         """Say why the proxy is not ready. It is empty if it is."""
         if self.draining:
             return _DRAINING
-        if self.gate.watch.state.reason:
-            return self.gate.watch.state.reason
+        if self.gate.watch.problem:
+            return self.gate.watch.problem
         if self.pipeline.bookkeeper:
             return self.pipeline.bookkeeper.problem()
         return ""

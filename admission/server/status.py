@@ -5,7 +5,6 @@ from admission.config.settings import Cap
 from admission.core.jsonbody import MAX_DEPTH, MAX_NODES, JsonObject
 from admission.core.limits import CLIENTS_CAP, MAX_INPUTS, MAX_PROMPTS
 from admission.core.server import Server
-from admission.core.states import Up
 from admission.gate.gate import Gate
 
 # A list of what to show, so that no key can come to be shown by accident.
@@ -22,8 +21,7 @@ _SHOWN_SETTINGS = (
 def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
     """Describe the proxy as one client meets it."""
     settings = gate.policy.settings
-    state = gate.watch.state
-    server = state.server
+    server = gate.watch.state.server
     models = {
         name: _least(length, settings.max_model_len) for name, length in server.models.items()
     }
@@ -32,8 +30,8 @@ def describe(gate: Gate, clients_cap: Cap | None = None) -> JsonObject:
         limits[name] = {"value": value, "source": None if value is None else source}
     return {
         "version": __version__,
-        "ready": isinstance(state, Up),
-        "reason": state.reason or None,
+        "ready": not gate.watch.problem,
+        "reason": gate.watch.problem or None,
         "shadow": settings.shadow,
         "server": server.kind,
         "upstream": settings.upstream,

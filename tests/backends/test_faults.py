@@ -2,12 +2,17 @@
 
 import asyncio
 import http.client
+import json
 
 import pytest
 from aiohttp import web
 
+from admission.backends import hangs
+from tests.standins.llamacpp import LlamaCpp
+from tests.standins.others import Sglang
+from tests.standins.vllm import Vllm
 from tests.support.inprocess import soon
-from tests.support.proxy import eventually
+from tests.support.proxy import Endpoint, eventually
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
 from tests.support.servers import words
 from tests.support.wire import IDS, Generation, answer_raw, raw_post, read_reply
@@ -186,3 +191,38 @@ async def test_a_vllm_that_comes_back_with_another_model_is_not_ready_for_the_sh
     await proxy.wait_not_ready("smol")
     vllm.model = "smol"
     assert (await (await proxy.wait_ready()).post(SYSTEM_ONE, decision())).status == 200
+
+
+@pytest.fixture
+def short_hangs(monkeypatch):
+    monkeypatch.setattr(hangs, "OVERDUE_SECONDS", 0.1)
+    monkeypatch.setattr(hangs, "TINY_COUNT_SECONDS", 0.5)
+
+
+@pytest.mark.parametrize("kind", [Vllm, LlamaCpp, Sglang])
+async def test_a_count_that_hangs_fails_readiness_until_one_is_answered(
+    serve, start, short_hangs, kind
+):
+    server = start.server(kind(512))
+    proxy = await serve(server)
+    server.instead["/tokenize"] = hang
+    with Endpoint(proxy.url).socket() as sock:
+        sock.sendall(raw_post(body=json.dumps(completion()).encode()))
+        await proxy.wait_not_ready("/tokenize hangs")
+    await asyncio.sleep(1.5)  # the client has left, and the route still hangs
+    assert await proxy.metric("admission_ready") == 0
+    assert ["restart" in line["reason"] for line in proxy.events("not_ready")] == [True]
+    server.instead.clear()
+    await proxy.wait_ready()
+
+
+async def test_one_slow_count_among_others_is_no_hang(serve, vllm, short_hangs):
+    async def slow_for_one(request):
+        if b"slowly" in await request.read():
+            await asyncio.sleep(2)
+        return await vllm.handle(request)
+
+    proxy = await serve(vllm)
+    vllm.instead["/tokenize"] = slow_for_one
+    assert (await proxy.post(COMPLETIONS, completion("slowly"))).status == 200
+    assert not proxy.events("not_ready")

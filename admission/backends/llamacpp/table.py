@@ -119,6 +119,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         RerankEndpoint(_RERANK, identity, counter),
         *_HELPERS,
         model_len=model_len,
+        tiny_count=("/tokenize", b'{"content": "ready"}'),
         diagnoses=diagnoses,
     )
 

@@ -68,6 +68,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         SglangEndpoint(common.COMPLETIONS, read_completion, identity, cuts, tokenizing),
         *PASSED,
         model_len=model_len,
+        tiny_count=("/tokenize", b'{"prompt": "ready"}'),
         diagnoses=tuple(diagnoses),
         limits={"max_input_len": info.input_limit},
         counter=counter,

@@ -32,6 +32,7 @@ _NO_TOKENIZER_FOUND = Diagnosis(
 )
 # Each is one token of gpt-oss, whose folder may have any name.
 _HARMONY = Text("<|channel|><|constrain|>", add_special_tokens=False)
+_MEASURING_SECONDS = 60
 _SIGNATURE_KEYS = ("id", "root", "max_model_len", "owned_by")
 
 
@@ -94,7 +95,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
         *endpoints(shared, tested.counter, release),
         *PASSED,
         model_len=model_len,
-        ping=("/tokenize", b'{"prompt": "ready"}'),
+        tiny_count=("/tokenize", b'{"prompt": "ready"}'),
         diagnoses=diagnoses,
         counter=tested.counter,
         shows_prompts=release.shows_prompts,
@@ -122,6 +123,16 @@ async def _test(look: Look, identity: Identity) -> _Tested | None:
 
 
 async def _measure(look: Look, identity: Identity, tested: _Tested) -> Release:
+    """A call that hangs must not hold up the probes that follow."""
+    try:
+        async with asyncio.timeout(_MEASURING_SECONDS):
+            return await _ask_about_release(look, identity, tested)
+    except TimeoutError:
+        why = f"{look.origin}/tokenize was silent for {_MEASURING_SECONDS} s"
+        raise Refusal(Code.UPSTREAM_TIMEOUT, why) from None
+
+
+async def _ask_about_release(look: Look, identity: Identity, tested: _Tested) -> Release:
     """Ask /tokenize how this release and this tokenizer behave. None of it runs the model."""
     remote = tested.remote
     version = str((await look.get("/version")).body.get("version"))
