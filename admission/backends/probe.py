@@ -15,7 +15,7 @@ from admission.core.jsonbody import JsonObject
 from admission.core.server import Diagnosis, Row, Server, rows
 from admission.core.states import Event, Lost, Slow, Unwell
 from admission.counting.local import LocalTokenizer
-from admission.runtime.client import Answer, Client
+from admission.runtime.client import Answer, Client, FaultOnThisSide
 
 Version = tuple[int, ...]
 
@@ -70,6 +70,8 @@ class Look:
                 if refusal.is_delay:
                     raise
                 self.site.first_health.pop(self.origin, None)
+                if isinstance(refusal, FaultOnThisSide):
+                    raise not_ready(refusal.message) from None
                 flag = "--upstream" if self.origin == self.site.settings.upstream else "--vllm"
                 advice = advice or f"start the server, or check {flag}"
                 raise not_ready(f"{refusal.message}; {advice}") from None

@@ -1,6 +1,7 @@
 """The one HTTP client, set up to add nothing, hide nothing and never resend a POST by itself."""
 
 import asyncio
+import errno
 import ipaddress
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from yarl import URL
 
 from admission.core.errors import Code, Refusal
 from admission.core.jsonbody import JsonObject, object_or_empty
+from admission.runtime import descriptors
 from admission.runtime.logs import log
 from admission.runtime.reply import Reply, check_ended_well
 
@@ -143,8 +145,24 @@ async def _read_at_most(most_bytes: int, reply: aiohttp.ClientResponse, origin: 
     return bytes(raw)
 
 
+class FaultOnThisSide(Refusal):
+    """A connection failed by no fault of the server's. The message says what to do."""
+
+
 def connection_failure(where: str, error: Exception, patience: float) -> Refusal:
     """Name a failure by its kind alone: aiohttp's messages quote URLs and what the server sent."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return FaultOnThisSide(Code.OVERLOADED, descriptors.why_none_is_left())
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        flaw = getattr(error.certificate_error, "verify_message", "it is not valid")
+        why = (
+            f"the proxy does not trust the certificate of {where} ({flaw}); for a private "
+            "authority, restart the proxy with SSL_CERT_FILE set to that authority's certificate"
+        )
+        return FaultOnThisSide(Code.UPSTREAM_UNREACHABLE, why)
+    if isinstance(error, aiohttp.ClientConnectorSSLError):
+        why = f"{where} does not speak TLS as the proxy does; check for https:// in its address"
+        return FaultOnThisSide(Code.UPSTREAM_UNREACHABLE, why)
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         why = f"cannot connect to {where}"
     elif isinstance(error, TimeoutError):

@@ -144,6 +144,14 @@ def raise_file_limit() -> None:
                 _resource.setrlimit(_resource.RLIMIT_NOFILE, (soft, hard))
 
 
+def file_limit() -> int | None:
+    """Give the most files that may be open, or None if there is no such limit."""
+    if not _resource:
+        return None
+    soft, _ = _resource.getrlimit(_resource.RLIMIT_NOFILE)
+    return None if soft == _resource.RLIM_INFINITY else int(soft)
+
+
 def notify_systemd(state: str) -> None:
     """Send a line to systemd, if that started the proxy."""
     address = os.environ.get("NOTIFY_SOCKET")

@@ -15,7 +15,7 @@ from admission.config.certificate import Tls
 from admission.config.settings import Settings
 from admission.core.errors import BadSetting
 from admission.gate.gate import open_gate
-from admission.runtime import system
+from admission.runtime import descriptors, system
 from admission.runtime.client import MAX_HEADER_BYTES, MAX_HEADERS
 from admission.runtime.logs import capture_library_logs, log, never_blocking
 from admission.server import heads
@@ -61,7 +61,7 @@ async def serving(app: App, stops: asyncio.Queue[None] | None = None) -> AsyncIt
     # The drain below owns the deadline, so aiohttp's own is next to none.
     runner = web.ServerRunner(server, shutdown_timeout=0.01)
     await runner.setup()
-    watching = asyncio.create_task(app.gate.watch.run())
+    watching = asyncio.gather(app.gate.watch.run(), descriptors.keep_watching())
     try:
         yield await _listen(runner, app.settings, app.tls)
         await _drain(app, server, stops or asyncio.Queue())
@@ -102,6 +102,7 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
         version=__version__,
     )
     warn_of_open_doors(settings)
+    descriptors.warn_if_too_few(settings.max_inflight)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
 
