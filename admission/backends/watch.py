@@ -9,6 +9,7 @@ from typing import NoReturn
 from admission.apis.common import OTHER
 from admission.backends.hangs import HangWatch
 from admission.backends.probe import Absent, Look, Site
+from admission.backends.replicas import Changes
 from admission.backends.search import ServerSearch, current_signature
 from admission.core.api import Api
 from admission.core.endpoint import Identity
@@ -25,6 +26,7 @@ _POLL_SECONDS = 1.0
 _LEAST_POLL_SECONDS = 0.1
 # A request waits no longer than this for the server's signature, since slow is not changed.
 _CONFIRM_SECONDS = 1.0
+_BEING_CHECKED = "the server behind has changed, and is being checked"
 _CHANGED = "the server behind went away or changed while this request was counted"
 
 
@@ -35,6 +37,7 @@ class Watch:
         self._site = site
         self._search = ServerSearch(site)
         self._doubt = asyncio.Event()
+        self._changes = Changes()
         self.state: State = Unidentified(
             self._search.stand_in, "the proxy is still identifying and testing its upstream"
         )
@@ -59,6 +62,8 @@ class Watch:
 
     def apply(self, event: Event) -> None:
         """Move to the state that follows from what a probe found."""
+        if isinstance(event, Server) and event.identity:
+            self._changes.note(event.identity.signature)
         self.state = after(self.state, event)
 
     async def confirm(self, identity: Identity, api: Api, *, ask: bool) -> None:
@@ -67,11 +72,11 @@ class Watch:
         A restart can fall between two probes, so with `ask` its signature is read again now.
         """
         if ask and await self._signature_has_changed(identity):
-            raise not_ready(_CHANGED)
+            raise not_ready(self._changes.explain(_CHANGED))
         endpoints = self.state.server.endpoints.values()
         is_current = any(endpoint.identity is identity for endpoint in endpoints)
         if not (is_current and self.state.serves(api)):
-            raise not_ready(_CHANGED)
+            raise not_ready(self._changes.explain(_CHANGED))
 
     async def _signature_has_changed(self, identity: Identity) -> bool:
         try:
@@ -80,6 +85,8 @@ class Watch:
             if refusal.is_delay:
                 return False
             raise
+        if signature is not None and identity is self.state.server.identity:
+            self._changes.note(signature)
         return signature != identity.signature
 
     async def run(self) -> None:
@@ -110,7 +117,7 @@ class Watch:
         self._doubt.clear()
         event = await self._search.probe(look, state.server, _identity_to_keep(state))
         while isinstance(event, Absent):
-            self.apply(Lost("the server behind has changed, and is being checked"))
+            self.apply(Lost(self._changes.explain(_BEING_CHECKED)))
             self._site.first_health.clear()
             event = await self._search.probe(look, state.server, None)
         if isinstance(event, Slow):
