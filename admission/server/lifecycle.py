@@ -20,7 +20,7 @@ from admission.runtime.client import MAX_HEADER_BYTES, MAX_HEADERS
 from admission.runtime.logs import capture_library_logs, log, never_blocking
 from admission.server import heads
 from admission.server.app import App
-from admission.server.reload import reload, warn_of_open_doors
+from admission.server.reload import Reloads, warn_of_open_doors
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
@@ -46,7 +46,7 @@ async def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
         system.on_stop(partial(stops.put_nowait, None))
         with never_blocking():
             async with serving(app, stops):
-                system.on_reload(partial(reload, app, load_again))
+                system.on_reload(Reloads(app, load_again).ask)
                 # Listening, not /readyz: a model may load for longer than any start timeout.
                 system.notify_systemd("READY=1")
                 await stops.get()

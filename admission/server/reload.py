@@ -1,5 +1,6 @@
 """What SIGHUP does: measure the server again, reopen the ledger, and read the settings again."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from admission.backends.kinds import known_api
@@ -8,6 +9,27 @@ from admission.config.settings import Settings, flag_of
 from admission.core.errors import BadSetting
 from admission.runtime.logs import log
 from admission.server.app import App
+
+# A tool that renews several files may send a signal for each.
+_GATHERING_SECONDS = 0.1
+
+
+class Reloads:
+    """Makes one reload of the signals that arrive together."""
+
+    def __init__(self, app: App, load: Callable[[], Settings]) -> None:
+        self._app = app
+        self._load = load
+        self._is_due = False
+
+    def ask(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_GATHERING_SECONDS, self._reload)
+
+    def _reload(self) -> None:
+        self._is_due = False
+        reload(self._app, self._load)
 
 
 def reload(app: App, load: Callable[[], Settings]) -> None:

@@ -1,5 +1,6 @@
 """Named clients, TLS, the log's level, and what SIGHUP changes."""
 
+import asyncio
 import http.client
 import json
 import signal
@@ -7,6 +8,7 @@ import ssl
 import subprocess
 import sys
 from datetime import UTC, datetime
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ import trustme
 
 from admission.runtime import logs
 from admission.runtime.client import Client
+from admission.server.reload import Reloads
 from tests.support.proxy import PATIENCE, Endpoint, clean_env, eventually, free_port, run
 from tests.support.requests import CHAT, COMPLETIONS, chat, completion
 from tests.support.wire import IDS, Generation, raw_post, read_reply
@@ -271,3 +274,13 @@ def test_a_request_that_the_drain_cuts_is_not_logged_as_the_clients_doing(start,
         proxy.process.wait()
     (line,) = proxy.events("request")
     assert ("--drain-timeout" in line["reason"], "client_left" in line) == (True, False)
+
+
+async def test_signals_that_arrive_together_are_one_reload(proxy):
+    reloads = Reloads(proxy.app, lambda: proxy.app.settings)
+    with mock.patch.object(proxy.gate.watch, "forget") as forget:
+        for expected in 1, 2:
+            for _ in range(50):
+                reloads.ask()
+            await asyncio.sleep(0.3)
+            assert forget.call_count == expected
