@@ -94,6 +94,13 @@ class Server:
         """The longest context length that is known, or 0."""
         return max(length or 0 for length in (self.model_len, *self.models.values()))
 
+    def listed_name(self, model: str | None) -> str | None:
+        """Give the server's own name for a model, if it lists it. Ollama's names end in a tag."""
+        for name in model, f"{model}:latest":
+            if name in self.models:
+                return name
+        return None
+
     @property
     def first_model(self) -> JsonObject:
         """The `model` field for a request of the proxy's own."""

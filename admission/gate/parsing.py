@@ -50,9 +50,9 @@ class Parsed:
 
     route: Route
     request: Request
-    # These three are for the ledger.
-    fingerprints: tuple[str, ...] = ()
     model: str | None = None
+    # These two are for the ledger.
+    fingerprints: tuple[str, ...] = ()
     only_scores: bool = False
     refusal: Refusal | None = None
     pending: PendingJob | None = None
@@ -85,11 +85,11 @@ def _parse(parsed: Parsed, policy: Policy) -> Parsed:
     """The parsed body does not outlive this function."""
     route, request = parsed.route, parsed.request
     body, fault = _parsed_body(route, request)
+    parsed = replace(parsed, model=_model_of(body or {}, route))
     if request.needs_fingerprints:
         parsed = replace(
             parsed,
             fingerprints=_fingerprints(body, route, request),
-            model=_model_of(body or {}, route),
             only_scores=_only_scores(body or {}),
         )
     if route.endpoint is None or parsed.refusal:

@@ -93,7 +93,7 @@ class App:
 
     def count_malformed(self) -> None:
         """Count a request that was no valid HTTP, and so never reached `handle`."""
-        self._metrics.requests.labels(OTHER.name, "refused", Code.INVALID_REQUEST.value).inc()
+        self._metrics.requests.labels(OTHER.name, "", "refused", Code.INVALID_REQUEST.value).inc()
 
     def reopen_ledger(self) -> None:
         if self.pipeline.bookkeeper:

@@ -51,9 +51,12 @@ class Exchange:
     refusal: Refusal | None = None
     client_left: bool = False
 
+    # The model as the client named it, and as the server lists it, if it does.
+    model: str | None = None
+    listed_model: str | None = None
+
     is_for_ledger: bool = False
     fingerprints: tuple[str, ...] = ()
-    model: str | None = None
     # It asks only how likely some tokens are, so nobody reads what is generated.
     only_scores: bool = False
     records: list[RecordMatch] | None = None
@@ -67,6 +70,11 @@ class Exchange:
         if not _PLAIN_ID.fullmatch(request_id):
             request_id = f"{random.getrandbits(64):016x}"
         return cls(request, api, request_id, is_shadowed)
+
+    @property
+    def address(self) -> str | None:
+        """The IP address that the request came from, which may be a gateway's."""
+        return self.request.remote
 
     @property
     def count(self) -> Count:

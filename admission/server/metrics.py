@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label takes its values from a fixed set, never from a request."""
+"""Prometheus metrics. No label takes a value from a request, but from a fixed set or the server."""
 
 from collections.abc import Callable, Iterator
 
@@ -30,14 +30,16 @@ class Metrics(Collector):
 
         def histogram(name: str, text: str, *buckets: float) -> Histogram:
             return Histogram(
-                f"admission_{name}", text, ["route"], registry=registry, buckets=buckets
+                f"admission_{name}", text, ["route", "model"], registry=registry, buckets=buckets
             )
 
         registry = CollectorRegistry()
         self.registry = registry
         ProcessCollector(registry=registry)
         registry.register(self)
-        self.requests = counter("requests", "Requests, by outcome.", "route", "verdict", "code")
+        self.requests = counter(
+            "requests", "Requests, by outcome.", "route", "model", "verdict", "code"
+        )
         # It has the clients' names, so it is kept apart, for callers that have a key.
         self._private_registry = CollectorRegistry()
         self.client_requests = Counter(
@@ -46,9 +48,16 @@ class Metrics(Collector):
             ["client", "verdict"],
             registry=self._private_registry,
         )
-        self.output_limits = counter("output_limits", "Output limits written.", "route", "action")
+        self.output_limits = counter(
+            "output_limits", "Output limits written.", "route", "model", "action"
+        )
+        self.output_cuts = counter(
+            "output_cuts", "Answers that stopped at the proxy's limit.", "route", "model"
+        )
         self.uncounted_posts = counter("uncounted_posts", "POSTs forwarded with no count.", "route")
-        self.unread = counter("unread", "Requests with text that goes unread.", "route", "place")
+        self.unread = counter(
+            "unread", "Requests with text that goes unread.", "route", "model", "place"
+        )
         self.mismatches = counter("count_mismatches", "Usage that differs from the count.", "route")
         for api in COUNTED_APIS:  # an alert on an increase misses a series that first appears at 1
             self.mismatches.labels(api.name)

@@ -56,6 +56,7 @@ class Pipeline:
         parsed = await self._gate.parse(route, request)
         exchange.fingerprints = parsed.fingerprints
         exchange.model = parsed.model
+        exchange.listed_model = route.server.listed_name(parsed.model)
         exchange.only_scores = parsed.only_scores
         verdict = await self._gate.judge(parsed)
         del parsed  # it holds the calls that made the count, and a reply can take minutes

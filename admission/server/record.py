@@ -8,6 +8,8 @@ from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 from admission.server.terminal import describe
 
+_LONGEST_MODEL_NAME = 200
+
 
 def record(exchange: Exchange, metrics: Metrics) -> None:
     """Note a request that has ended."""
@@ -21,20 +23,23 @@ def record(exchange: Exchange, metrics: Metrics) -> None:
 
 def _update_metrics(exchange: Exchange, metrics: Metrics, ended_at: float) -> None:
     outcome, refusal = exchange.outcome()
-    route = exchange.api.name
-    metrics.requests.labels(route, outcome, refusal.code.value if refusal else "none").inc()
+    route, model = exchange.api.name, exchange.listed_model or ""
+    metrics.requests.labels(route, model, outcome, refusal.code.value if refusal else "none").inc()
     if exchange.sender.name is not None:
         metrics.client_requests.labels(exchange.sender.name, outcome).inc()
     if exchange.count and outcome != "checked":
-        metrics.prompt_tokens.labels(route).observe(exchange.count.longest)
+        metrics.prompt_tokens.labels(route, model).observe(exchange.count.longest)
         for place in exchange.unread:
-            metrics.unread.labels(route, place.value).inc()
+            metrics.unread.labels(route, model, place.value).inc()
         if exchange.verdict and exchange.verdict.output:
-            metrics.output_limits.labels(route, exchange.verdict.output.action).inc()
+            metrics.output_limits.labels(route, model, exchange.verdict.output.action).inc()
+    if exchange.written:
+        # An alert on an increase misses a series that first appears at 1, so this also adds 0.
+        metrics.output_cuts.labels(route, model).inc(exchange.hit_written_limit)
     if exchange.count_seconds is not None:
-        metrics.count_seconds.labels(route).observe(exchange.count_seconds)
+        metrics.count_seconds.labels(route, model).observe(exchange.count_seconds)
     if exchange.sent_at is not None:
-        metrics.upstream_seconds.labels(route).observe(ended_at - exchange.sent_at)
+        metrics.upstream_seconds.labels(route, model).observe(ended_at - exchange.sent_at)
         if not exchange.count and exchange.request.method == "POST":
             metrics.uncounted_posts.labels(route).inc()
 
@@ -44,8 +49,10 @@ def _log_request(exchange: Exchange, seconds: float) -> None:
     fields: dict[str, object] = {
         "id": exchange.id,
         "client": exchange.sender.name,
+        "address": exchange.address,
         "method": exchange.request.method,
         "route": exchange.api.name,
+        "model": exchange.model and exchange.model[:_LONGEST_MODEL_NAME],
         "status": exchange.status,
         "verdict": outcome,
     }

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from aiohttp import web
 
+from tests.standins.ollama import Ollama
 from tests.support.inprocess import soon
 from tests.support.proxy import COMMAND, Endpoint, clean_env, eventually, free_port
 from tests.support.requests import CHAT, COMPLETIONS, SYSTEM_ONE, chat, completion, decision
@@ -239,3 +240,25 @@ async def test_check_gives_the_verdict_and_runs_nothing(serve, vllm, path, body,
     assert (reply.status, *map(json.loads(reply.body).get, keys)) == (200, *expected)
     assert not vllm.received(path)
     assert await proxy.metric("admission_requests_total", verdict="checked") == 1
+
+
+async def test_the_log_names_the_caller_and_the_model_and_a_label_only_a_listed_one(serve, vllm):
+    proxy = await serve(vllm)
+    for model in "smol", "made-up":
+        await proxy.post(CHAT, chat(model=model))
+    lines = await soon(lambda: len(found := proxy.events("request")) == 2 and found)
+    assert [(line["address"], line["model"]) for line in lines] == [
+        ("127.0.0.1", "smol"),
+        ("127.0.0.1", "made-up"),
+    ]
+    assert await proxy.metric("admission_requests_total", model="smol", verdict="admitted") == 1
+    assert await proxy.metric("admission_requests_total", model="", verdict="refused") == 1
+    assert b"made-up" not in (await proxy.get("/metrics")).body
+
+
+async def test_answers_that_stop_at_the_proxys_limit_are_counted(serve, start):
+    proxy = await serve(start.server(Ollama(512)))
+    for limit in {}, {"max_tokens": 5}:
+        assert (await proxy.post(CHAT, chat(**limit))).status == 200
+    await soon(lambda: len(proxy.events("request")) == 2)
+    assert await proxy.metric("admission_output_cuts_total", model="smol:latest") == 1
