@@ -17,10 +17,30 @@ groups:
 
       - alert: AdmissionRefusalSurge
         expr: |
-          sum without (route, verdict, code) (rate(admission_requests_total{verdict="refused",code!="unauthorized"}[5m]))
-            / sum without (route, verdict, code) (rate(admission_requests_total{verdict=~"refused|admitted"}[5m]))
+          sum without (route, model, verdict, code) (rate(admission_requests_total{verdict="refused",code!="unauthorized"}[5m]))
+            / sum without (route, model, verdict, code) (rate(admission_requests_total{verdict=~"refused|admitted"}[5m]))
             > 0.2
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refuses over a fifth of its requests."
+
+      - alert: AdmissionRequestsFail
+        expr: |
+          sum without (route, model, verdict, code) (rate(admission_requests_total{verdict="failed"}[5m]))
+            / sum without (route, model, verdict, code) (rate(admission_requests_total[5m]))
+            > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails over 5% of its requests; the log has each one's reason."
+
+      - alert: AdmissionRequestsAbandoned
+        expr: |
+          sum without (route, model, verdict, code) (rate(admission_requests_total{verdict="abandoned"}[5m]))
+            / sum without (route, model, verdict, code) (rate(admission_requests_total[5m]))
+            > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients of {{ $labels.instance }} give up on over 5% of their requests before those are forwarded."

@@ -14,6 +14,12 @@ tests:
       - {series: 'admission_requests_total{instance="sick",verdict="admitted"}', values: 0+7x25}
       - {series: 'admission_requests_total{instance="well",verdict="refused"}', values: 0+1x25}
       - {series: 'admission_requests_total{instance="well",verdict="admitted"}', values: 0+9x25}
+      - {series: 'admission_requests_total{instance="failing",model="a",verdict="failed"}', values: 0+1x25}
+      - {series: 'admission_requests_total{instance="failing",model="b",verdict="admitted"}', values: 0+9x25}
+      - {series: 'admission_requests_total{instance="slow",model="a",verdict="abandoned"}', values: 0+1x25}
+      - {series: 'admission_requests_total{instance="busy",verdict="failed"}', values: 0+1x25}
+      - {series: 'admission_requests_total{instance="busy",verdict="abandoned"}', values: 0+1x25}
+      - {series: 'admission_requests_total{instance="busy",verdict="admitted"}', values: 0+98x25}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -22,3 +28,5 @@ tests:
           - {labels: '{alertname="AdmissionNotReady",instance="sick"}', value: 1}
           - {labels: '{alertname="AdmissionNotReady",instance="dead"}', value: 1}
           - {labels: '{alertname="AdmissionRefusalSurge",instance="sick"}', value: 1}
+          - {labels: '{alertname="AdmissionRequestsFail",instance="failing"}', value: 1}
+          - {labels: '{alertname="AdmissionRequestsAbandoned",instance="slow"}', value: 1}

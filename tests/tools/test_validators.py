@@ -56,7 +56,7 @@ def test_kubernetes_schemas(path, tmp_path):
 
 
 def test_the_alerts_fire_when_they_should_and_only_then():
-    assert "3 rules found" in passes(
+    assert "5 rules found" in passes(
         "promtool", "check", "rules", DEPLOY / "prometheus/alerts.yaml"
     )
     assert "SUCCESS" in passes(
