@@ -61,12 +61,16 @@ async def serving(app: App, stops: asyncio.Queue[None] | None = None) -> AsyncIt
     # The drain below owns the deadline, so aiohttp's own is next to none.
     runner = web.ServerRunner(server, shutdown_timeout=0.01)
     await runner.setup()
-    watching = asyncio.gather(app.gate.watch.run(), descriptors.keep_watching())
+    watches = (
+        asyncio.create_task(app.gate.watch.run()),
+        asyncio.create_task(descriptors.keep_watching()),
+    )
     try:
         yield await _listen(runner, app.settings, app.tls)
         await _drain(app, server, stops or asyncio.Queue())
     finally:
-        watching.cancel()
+        for watch in watches:
+            watch.cancel()
         app.cutting = True
         await runner.cleanup()
         await app.close()

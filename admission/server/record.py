@@ -8,8 +8,6 @@ from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 from admission.server.terminal import describe
 
-_LONGEST_MODEL_NAME = 200
-
 
 def record(exchange: Exchange, metrics: Metrics) -> None:
     """Note a request that has ended."""
@@ -52,7 +50,7 @@ def _log_request(exchange: Exchange, seconds: float) -> None:
         "address": exchange.address,
         "method": exchange.request.method,
         "route": exchange.api.name,
-        "model": exchange.model and exchange.model[:_LONGEST_MODEL_NAME],
+        "model": exchange.listed_model,  # any other name is the client's text
         "status": exchange.status,
         "verdict": outcome,
     }

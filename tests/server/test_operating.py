@@ -242,14 +242,14 @@ async def test_check_gives_the_verdict_and_runs_nothing(serve, vllm, path, body,
     assert await proxy.metric("admission_requests_total", verdict="checked") == 1
 
 
-async def test_the_log_names_the_caller_and_the_model_and_a_label_only_a_listed_one(serve, vllm):
+async def test_the_log_names_the_caller_and_the_model_if_the_server_lists_it(serve, vllm):
     proxy = await serve(vllm)
     for model in "smol", "made-up":
         await proxy.post(CHAT, chat(model=model))
     lines = await soon(lambda: len(found := proxy.events("request")) == 2 and found)
-    assert [(line["address"], line["model"]) for line in lines] == [
+    assert [(line["address"], line.get("model")) for line in lines] == [
         ("127.0.0.1", "smol"),
-        ("127.0.0.1", "made-up"),
+        ("127.0.0.1", None),
     ]
     assert await proxy.metric("admission_requests_total", model="smol", verdict="admitted") == 1
     assert await proxy.metric("admission_requests_total", model="", verdict="refused") == 1
