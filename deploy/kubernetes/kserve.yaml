@@ -18,6 +18,11 @@ spec:
       resources:
         requests: {cpu: "4", memory: 16Gi}
         limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}
+      securityContext:
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}
     containers:
       - name: transformer-container # under any other name, traffic goes around the proxy
         image: admission-proxy:0.3.0

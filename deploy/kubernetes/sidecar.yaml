@@ -54,11 +54,23 @@ spec:
           lifecycle:
             preStop:
               sleep: {seconds: 30} # while the proxy drains
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10002
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          env: # the image has no such user, and vLLM keeps its caches at home
+            - {name: HOME, value: /home/vllm}
+            - {name: USER, value: vllm}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: home, mountPath: /home/vllm}
       volumes:
         - name: shm
           emptyDir: {medium: Memory}
+        - name: home
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

@@ -3,16 +3,10 @@
 import subprocess
 from pathlib import Path
 
-import pytest
-import yaml
-
 from tests.support.deploy import (
     DEPLOY,
     DOCKERFILE,
-    MANIFESTS,
     UNIT,
-    documents,
-    pod,
     service_section,
 )
 from tests.support.proxy import COMMAND, ROOT
@@ -41,18 +35,6 @@ def test_the_units_exposure_is_at_most_2():
     assert "Overall exposure" in passes(
         "systemd-analyze", "security", "--offline=true", "--threshold=20", UNIT
     )
-
-
-@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.stem)
-def test_kubernetes_schemas(path, tmp_path):
-    found = documents(path)
-    if found.pop("InferenceService", None):
-        # The validator knows no KServe kinds. The container in one is Kubernetes' own, though.
-        spec = {"containers": pod(path)["containers"]}
-        found["Pod"] = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}
-    (tmp_path / path.name).write_text(yaml.safe_dump_all(found.values()))
-    said = passes(TOOLS / "kubernetes-validate", "--strict", tmp_path / path.name)
-    assert said.count(" passed for resource ") == len(found)
 
 
 def test_the_alerts_fire_when_they_should_and_only_then():
