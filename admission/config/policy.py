@@ -16,6 +16,10 @@ class Policy:
         self.settings = settings
         self.hardware = read_hardware(settings)
         self.allowed_unread = set(settings.allow_unread)
+        # The lowest limit on one prompt, apart from the cap, that does not come from the server.
+        lengths = [settings.max_model_len, self.hardware.pooling_len]
+        lengths.append(max((shape.prompt_length for shape in self.hardware.shapes), default=None))
+        self.least_length = min(filter(None, lengths), default=UNLIMITED)
 
     def caps(self, clients_cap: Cap | None = None) -> tuple[int, int]:
         """The cap and the total cap, for a client that may have a cap of its own."""

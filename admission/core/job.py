@@ -89,6 +89,8 @@ class Caller:
     size: int = 0
     expansion_limit: ExpansionLimit = field(default_factory=ExpansionLimit)
     cap: int = UNLIMITED
+    # The lowest limit that the settings put on a text to embed. The server does not know of it.
+    least_limit: int = UNLIMITED
     # A prompt far beyond this many tokens gets a lower bound in place of its count.
     count_limit: int = UNLIMITED
     # The same for all the prompts of a request together.

@@ -103,6 +103,10 @@ class Counter(ABC):
         """Give a function that turns plain texts into token ids."""
         return partial(self._encode, caller)
 
+    def counts_locally(self, caller: Caller) -> bool:
+        """Whether a plain text is counted in this process, with no call."""
+        return True
+
     @abstractmethod
     def count_of_encoded(self, lengths: Sequence[int], total: int, caller: Caller) -> Count:
         """Make a Count of lengths that were found with `encoder`."""

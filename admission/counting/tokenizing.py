@@ -36,6 +36,9 @@ class Tokenizing:
         weight = sum(draft.weight for draft in drafts)
         return PendingCount(weight, partial(self._finish, drafts, caller))
 
+    def counts_locally(self, caller: Caller) -> bool:
+        return self.counter.counts_locally(self._for_its_model(caller))
+
     async def show(self, prompts: Sequence[Prompt], caller: Caller) -> str:
         """Give the prompts as the model would see them."""
         if not self.shows_prompts:

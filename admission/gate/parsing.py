@@ -167,6 +167,7 @@ def _caller_for_count(parsed: Parsed, model: str | None, policy: Policy) -> Call
         size=len(request.body),
         expansion_limit=ExpansionLimit(len(request.body)),
         cap=cap,
+        least_limit=min(cap, policy.least_length),
         count_limit=count_limit,
         total_count_limit=total_count_limit,
     )

@@ -18,6 +18,24 @@ def packed(reply: JsonObject) -> JsonObject:
     return {"prompt_eval_count": 0, **reply, "embeddings": encode(vector)}
 
 
+def shared_out(reply: JsonObject, sizes: Sequence[int]) -> list[JsonObject] | None:
+    """Make a reply for each text of a batch. Ollama counts only the whole, so each gets a share.
+
+    It gives None if the reply is not one for so many texts.
+    """
+    vectors, tokens_left = reply.get("embeddings"), reply.get("prompt_eval_count", 0)
+    if not isinstance(vectors, list) or len(vectors) != len(sizes):
+        return None
+    replies = []
+    size_left = sum(sizes)
+    for vector, size in zip(vectors, sizes, strict=True):
+        share = tokens_left * size // size_left
+        tokens_left -= share
+        size_left -= size
+        replies.append(packed(reply | {"embeddings": [vector], "prompt_eval_count": share}))
+    return replies
+
+
 def as_native(replies: Sequence[JsonObject], model: str | None) -> bytes:
     """Make the reply of /api/embed."""
     vectors = _list_of(reply["embeddings"] for reply in replies)

@@ -11,7 +11,7 @@ no stream, and only one token of output (`as_preflight`). Then one of two things
 The context length is read after the trial run, since only a loaded model has one (models.py).
 Preflights for one model take turns, so that none empties the cache for another (turns.py).
 For an embedding the trial run is the whole work, so its result is the answer, on every route but
-the old /api/embeddings (embeddings.py).
+the old /api/embeddings (embeddings.py). Many texts are first tried together (batches.py).
 For a model that could not reuse its cache otherwise, the trial run stops one token short
 (`_run_all_but_the_last_token`).
 """
@@ -22,6 +22,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from admission.backends.ollama.batches import as_estimate, batches_of, run_batches
 from admission.backends.ollama.models import LEAST_FOR_VISION, Models, advice_on_length
 from admission.backends.ollama.native import Native, as_preflight
 from admission.backends.ollama.runner import Runner, TooLong
@@ -59,13 +60,15 @@ class Preflight:
         # These are held once, and joined to each prompt as it is sent.
         self._loading_fields = encode({key: first[key] for key in _LOADING_FIELDS if key in first})
         self._prompts = [_own_fields(prompt) for prompt in job.prompts]
+        self._batches = batches_of(job.prompts, caller)
         caller.expansion_limit.spend(len(self._loading_fields) * len(self._prompts))
 
     @property
     def weight(self) -> int:
         """The bytes of memory that it holds."""
         copies = 1 + min(len(self._prompts), CALLS_AT_ONCE)
-        return sum(map(len, self._prompts)) + copies * len(self._loading_fields)
+        texts = sum(map(len, self._prompts)) + sum(len(batch.texts) for batch in self._batches)
+        return texts + copies * len(self._loading_fields)
 
     async def run(self) -> Measurement:
         """Make the trial run, and read the context length that it ran with."""
@@ -80,15 +83,22 @@ class Preflight:
                 model, self._num_ctx, runner.load, caller, has_options=self._native.is_native
             )
             try:
-                indexes = range(len(self._prompts))
-                replies = await map_bounded(partial(self._run_one, runner), indexes)
+                replies = await run_batches(runner, self._batches)
+                ran_in_batches = bool(replies)
+                if not ran_in_batches:
+                    indexes = range(len(self._prompts))
+                    replies = await map_bounded(partial(self._run_one, runner), indexes)
             except TooLong as too_long:
                 return await self._measure_too_long(runner, too_long, await read_window())
             window = await read_window()
             if not self._native.embeds:
                 turn.hold_as_long_as(replies[0])
         await self._models.check_same(model, caller)
-        return await self._measure(runner, replies, window)
+        measurement = await self._measure(runner, replies, window)
+        if ran_in_batches:
+            longest_input = min(window.longest_input, caller.least_limit)
+            return replace(measurement, count=as_estimate(measurement.count, longest_input))
+        return measurement
 
     async def _run_one(self, runner: Runner, index: int) -> JsonObject:
         prompt = self._prompts[index]

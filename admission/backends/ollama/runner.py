@@ -1,6 +1,7 @@
 """The calls that one preflight makes, and what each of Ollama's errors means."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from admission.backends.ollama import embeddings
@@ -51,6 +52,11 @@ class Runner:
     async def run(self, prompt: bytes, index: int) -> JsonObject:
         """Run the encoded fields of the prompt at `index`, and give the reply."""
         return await self._run(self.path, merged(prompt, self.further_fields), index)
+
+    async def embed_together(self, texts: bytes, sizes: Sequence[int]) -> list[JsonObject] | None:
+        """Embed an encoded list of texts in one call. It gives None unless they all went well."""
+        answer = await self.send(self.path, b'{"truncate":false,"input":%s}' % texts)
+        return embeddings.shared_out(answer.body, sizes) if answer.status == 200 else None
 
     async def run_text(self, text: str) -> JsonObject:
         """Run a text with no template around it."""

@@ -19,6 +19,7 @@ from admission.core.errors import invalid
 from admission.core.job import Caller, Job, Reader
 from admission.core.jsonbody import JsonObject, encode
 from admission.core.limits import UNLIMITED, InputLimit
+from admission.counting.batches import count_batch
 from admission.counting.calls import CountingCalls
 from admission.counting.prompts import Prompt, Text
 from admission.counting.readers import cohere, pooling
@@ -77,7 +78,7 @@ class PoolingEndpoint(TokenizedEndpoint):
     ) -> PendingCount:
         if lowered:
             prompts = [_in_lower_case(prompt) for prompt in prompts]
-        return self.tokenizing.count(prompts, caller)
+        return count_batch(self.tokenizing, prompts, caller)
 
     async def _learn_and_finish(
         self, as_sent: PendingCount, lowered: PendingCount, caller: Caller
