@@ -10,6 +10,9 @@ from admission.counting.conversation import Style, Unsupported, prepare
 from admission.counting.prompts import Chat, Text
 from admission.counting.samples import TEXTS
 
+# A history comes again with each turn, so the tokens of its messages are remembered.
+_CACHE_BYTES = 64 * 1024 * 1024
+
 
 def load_pretrained(name: str, **options: Any) -> Any:
     """Load as vLLM does: transformers rebuilds some tokenizers, so tokenizer.json alone differs."""
@@ -37,6 +40,10 @@ class LocalTokenizer:
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
         pretrained = load_pretrained(name, **options)
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self._render: Any = render_jinja_template
+        self._special_tokens = dict(pretrained.special_tokens_map)
         self._pretrained = pretrained
         source = str(pretrained.chat_template)
         knows_developer = '"developer"' in source or "'developer'" in source
@@ -56,10 +63,11 @@ class LocalTokenizer:
     def render(self, chat: Chat, style: Style) -> Text:
         """Apply the chat template. It raises Unsupported for a chat that it cannot render."""
         conversation = prepare(chat, style)
+        options = self._special_tokens | conversation.options
         try:
-            text = self._pretrained.apply_chat_template(
-                conversation.messages, tokenize=False, **conversation.options
-            )
+            template = self._pretrained.get_chat_template(tools=options.get("tools"))
+            # apply_chat_template ends in this call, but first spends longer on copying the chat.
+            (text,), _ = self._render([conversation.messages], chat_template=template, **options)
         except Exception as error:
             raise Unsupported(f"the chat template rejects it ({error})") from None
         return Text(text, conversation.add_special_tokens)
@@ -99,4 +107,7 @@ class LocalTokenizer:
             )
         except ValueError:
             return None
-        return fast if agrees else None
+        if not agrees:
+            return None
+        fast.enable_segment_cache(_CACHE_BYTES)
+        return fast
