@@ -10,7 +10,7 @@ _HI = {"role": "user", "content": "Hi"}
 _SCHEMA = {"type": "object", "properties": {}}
 _FUNCTION = {"type": "function", "name": "ls", "description": "Lists.", "parameters": _SCHEMA}
 _CUSTOM = {"type": "custom", "name": "patch", "description": _LONG}
-_NAMESPACE = {"type": "namespace", "name": "files", "description": "Files.", "tools": [_CUSTOM]}
+_NAMESPACE = {"type": "namespace", "name": "files", "description": "", "tools": [_CUSTOM]}
 _SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds."}
 _SEARCH |= {"parameters": _SCHEMA}
 _CALL = {"type": "function_call", "call_id": "c", "name": "ls", "arguments": "{}"}
@@ -60,6 +60,13 @@ _LATER_SYSTEM_TURN = [_HI, {"role": "assistant", "content": "Yes"}]
 _LATER_SYSTEM_TURN += [{"role": "system", "content": "Be kind to all."}, _HI]
 
 ON_VLLM = [
+    Known(
+        "only a built-in tool",
+        "llama3_1",
+        RESPONSES,
+        {"input": "Hi", "tools": [{"type": "shell"}]},
+        "exact",
+    ),
     Known(
         "a custom tool in a namespace",
         "probe",

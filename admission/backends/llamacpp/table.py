@@ -61,7 +61,8 @@ _GENERATING = {
     common.MESSAGES: Readers(readers.read_messages, readers.read_messages_for_own_route),
 }
 # The build on which `make test-drift` has shown the copy of its Responses translation right.
-_SHOWN_BUILD = "b9222"
+# conda-forge's copy of it has no number.
+_SHOWN_BUILD = ("b9222-", "b1-3c585b3")
 _HELPERS = (
     *common.HELPERS,
     common.helper("/apply-template"),
@@ -104,7 +105,7 @@ async def _table(look: Look, identity: Identity) -> Server:
         diagnoses = (await identity.facts.learn("tested", partial(_test, counter)),)
 
     readers_by_api = dict(_GENERATING)
-    if str(props.get("build_info")).partition("-")[0] != _SHOWN_BUILD:
+    if not str(props.get("build_info")).startswith(_SHOWN_BUILD):
         copy = in_doubt(readers.read_responses, _RESPONSES.name)
         readers_by_api[_RESPONSES] = _GENERATING[_RESPONSES]._replace(usual=copy)
     generating = [

@@ -87,6 +87,9 @@ def restate(body: JsonObject, support: Support) -> Copy:
             raise invalid("`input` must not be empty.", "input")
         chat = chat_prompt(messages, options)
         worded_tools = responses_tools.count_worded_by_vllm(tools + _loaded_tools(items))
+    if (tools or body.get("tools")) and not support.is_harmony:
+        # If none of them is shown, the template gets an empty list, which some tell from no list.
+        chat = Chat({"tools": [], **chat.request})
     if any("tool_calls" in message for message in messages) and not support.is_harmony:
         chat = replace(chat, names_first=True)
     if not worded_tools and not guessed_tokens:
