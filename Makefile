@@ -68,9 +68,10 @@ test-drift: .venv-gguf/ollama-$(OLLAMA) .venv-gguf/llama.cpp-$(LLAMA_CPP)
 test-deploy: .venv/dev .venv-tools/ready .venv-kubernetes
 	$(PYTEST) tests/tools
 
-# Needs nginx, wrk and micromamba on PATH.
+# Needs nginx, wrk and micromamba on PATH. One row needs a vLLM that runs all-MiniLM-L6-v2 on
+# 127.0.0.1, whose address is EMBEDDING_VLLM.
 bench: .venv/dev .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llama.cpp-9222
-	$(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.speed $(EMBEDDING_VLLM)
 
 # Every dependency has a wheel for macOS and for Windows.
 test-platforms: .venv/dev

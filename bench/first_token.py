@@ -7,32 +7,26 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from bench.latency import Contender, race
-from bench.pages import verdict
+from bench.pages import Row, compared
 from bench.processes import proxy
 from bench.text import Writer
 from tests.support import gguf
 
-_TOKENS = 2000
+_TOKENS = 1000
 _CONTEXT = 4096
 _ROUNDS = 3
 
 
-def measure(writer: Writer) -> Iterator[list[str]]:
-    for name, running, target in (
-        ("Ollama 0.24.0", gguf.ollama("0.24.0", _CONTEXT), 1.2),
-        ("llama.cpp 9222", gguf.llama_cpp(9222, "--ctx-size", 2 * _CONTEXT), 1.05),
+def measure(writer: Writer) -> Iterator[Row]:
+    for name, running in (
+        ("Ollama 0.24.0", gguf.ollama("0.24.0", _CONTEXT)),
+        ("llama.cpp 9222", gguf.llama_cpp(9222, "--ctx-size", 2 * _CONTEXT)),
     ):
         with running as server, proxy(server.url) as front:
             contenders = {"direct": _first_token(server.port), "proxy": _first_token(front.port)}
             ms = race({key: (one, _TOKENS) for key, one in contenders.items()}, writer, _ROUNDS, 1)
-        ratio = ms["proxy"] / ms["direct"]
-        yield [
-            f"First token after {_TOKENS:,} new tokens, on {name}",
-            f"{ms['proxy'] / 1000:.2f} s",
-            f"with no proxy: {ms['direct'] / 1000:.2f} s",
-            f"{ratio:.2f}x",
-            verdict(f"at most {target}x", ratio <= target),
-        ]
+        work = f"First token after {_TOKENS:,} new tokens, on {name}"
+        yield compared(work, ms["proxy"] / 1000, "no proxy", ms["direct"] / 1000, "s")
 
 
 def _first_token(port: int) -> Contender:

@@ -2,34 +2,25 @@
 
 import gzip
 import json
-import secrets
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-
-import psutil
 
 from admission.testing.simulator import MODEL
 from bench.latency import chat, post, questions
-from bench.processes import ROOT, SHIM, Server, proxy
+from bench.pages import Row
+from bench.processes import SHIM, Server, proxy
 from bench.text import Writer
-
-Row = tuple[str, str]
-_LEDGER_REQUESTS = 1_000_000
 
 
 def at_rest(upstream: Server) -> Iterator[Row]:
     started = time.perf_counter()
     with proxy(upstream.url, "--shim", SHIM, ready="/healthz") as server:
-        yield "Time to listen, without `--tokenizer`", f"{time.perf_counter() - started:.2f} s"
+        yield ["Time to listen, without `--tokenizer`", f"{time.perf_counter() - started:.2f} s"]
         time.sleep(3)
-        yield "Idle memory, without `--tokenizer`", f"{server.megabytes():.0f} MB"
+        yield ["Idle memory, without `--tokenizer`", f"{server.megabytes():.0f} MB"]
     with proxy(upstream.url, "--shim", SHIM, "--tokenizer", MODEL) as server:
-        yield "Idle memory, with `--tokenizer`", f"{server.megabytes():.0f} MB"
+        yield ["Idle memory, with `--tokenizer`", f"{server.megabytes():.0f} MB"]
 
 
 def hostile(upstream: Server, writer: Writer) -> Iterator[Row]:
@@ -50,10 +41,10 @@ def hostile(upstream: Server, writer: Writer) -> Iterator[Row]:
     for name, (payload, status, headers) in cases.items():
         with proxy(upstream.url, "--shim", SHIM) as server:
             seconds = post(server, "/v1/systemone", payload, status, **headers)
-            yield (
+            yield [
                 f"Refusing {name}",
                 f"{seconds:.2f} s, {server.peak_megabytes():.0f} MB at the peak",
-            )
+            ]
 
 
 def stall(server: Server, writer: Writer) -> Iterator[Row]:
@@ -67,42 +58,4 @@ def stall(server: Server, writer: Writer) -> Iterator[Row]:
         while not counting.done():
             waits.append(post(server, "/v1/chat/completions", chat("Hi")))
         counting.result()
-    yield "Slowest small request beside 300,000-token chats", f"{max(waits) * 1000:.0f} ms"
-
-
-def long_file(vllm: Server, writer: Writer) -> Iterator[Row]:
-    for lines in 1_000, 100_000:
-        with tempfile.NamedTemporaryFile() as file:
-            file.writelines(chat(writer.words(150)) + b"\n" for _ in range(lines))
-            file.flush()
-            flags = ["--upstream", vllm.url, "--tokenizer", MODEL, "--json"]
-            used = _cost("check", file.name, *flags)
-        yield f"`check --tokenizer` on {lines:,} chats of 1 kB", used
-
-
-def long_ledger() -> Iterator[Row]:
-    """The lines of one real request, repeated with other numbers and fingerprints."""
-    sample = (ROOT / "tests/data/ledger-v1.jsonl").read_bytes().splitlines()
-    _, run, request, result = map(json.loads, sample[:4])
-    with tempfile.NamedTemporaryFile("w") as file:
-        print(json.dumps(run), file=file)
-        for number in range(1, _LEDGER_REQUESTS + 1):
-            own = {"n": number, "prompts": [secrets.token_hex(16)], "tokens": [number % 9000 + 1]}
-            print(
-                json.dumps(request | own), json.dumps(result | {"n": number}), sep="\n", file=file
-            )
-        file.flush()
-        yield f"`report` on a ledger of {_LEDGER_REQUESTS:,} requests", _cost("report", file.name)
-
-
-def _cost(*arguments: str) -> str:
-    started, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "admission", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-            time.sleep(0.05)
-    if process.returncode:
-        raise RuntimeError(f"{arguments[0]} exited {process.returncode}")
-    return f"{time.perf_counter() - started:.0f} s, {peak / 1e6:.0f} MB at the peak"
+    yield ["Slowest small request beside 300,000-token chats", f"{max(waits) * 1000:.0f} ms"]

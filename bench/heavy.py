@@ -19,13 +19,11 @@ import uvloop
 from admission.server.stalls import READER_PATIENCE_SECONDS
 from admission.testing.simulator import MODEL
 from bench.latency import chat, post
-from bench.pages import verdict
+from bench.pages import Row
 from bench.processes import Server, proxy, python
 from bench.text import Writer
 
-Row = list[str]
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_MOST_MEGABYTES = 1500
 _IDS = b'{"prompt":[1]}'
 
 
@@ -68,22 +66,14 @@ def _memory(slow: Server) -> Iterator[Row]:
         yield [
             f"{name}, while the server is slow",
             f"{peak:,.0f} MB at the peak; {len(bodies) - statuses[503]} were taken",
-            verdict(f"under {_MOST_MEGABYTES:,} MB", peak < _MOST_MEGABYTES),
         ]
 
 
 def _stall(instant: Server, name: str, ids: int, bodies: int) -> Row:
     body = json.dumps({"prompt": [12345] * ids}).encode()
     with proxy(instant.url) as server:
-        one, many = (
-            statistics.median(_longest_wait(server, [body] * count) for _ in range(3))
-            for count in (1, bodies)
-        )
-    return [
-        f"{bodies} bodies of {name} at once",
-        f"`/healthz` waits up to {many:.2f} s, and {one:.2f} s beside one such body",
-        verdict("at most 2x", many <= 2 * one),
-    ]
+        wait = statistics.median(_longest_wait(server, [body] * bodies) for _ in range(3))
+    return [f"{bodies} bodies of {name} at once", f"`/healthz` waits up to {wait:.2f} s"]
 
 
 def _unfinished_heads(instant: Server) -> Row:
@@ -97,7 +87,6 @@ def _unfinished_heads(instant: Server) -> Row:
     return [
         "30 heads of 16 MB that never end",
         f"{peak:.0f} MB at the peak",
-        verdict("under 100 MB", peak < 100),
     ]
 
 
@@ -130,7 +119,6 @@ def _abandoned(instant: Server, writer: Writer) -> Row:
         "40 slow counts of 10 MB, whose clients leave",
         f"a 20 kB chat took up to {slowest * 1000:.0f} ms beside {waiting:.0f} of them; "
         f"{spent:.2f} s of work followed their leaving",
-        verdict("neither is held up", slowest < 1 and spent < 1),
     ]
 
 
@@ -144,7 +132,6 @@ def _unread_log(instant: Server) -> Row:
     return [
         f"{requests:,} requests while nothing reads the log",
         f"the slowest took {slowest * 1000:.0f} ms; {dropped:,.0f} lines were dropped",
-        verdict("all answered", slowest < 1),
     ]
 
 
@@ -160,7 +147,6 @@ def _slow_reader(instant: Server) -> Row:
     return [
         f"For {seconds:.0f} s, one client takes 1 kB a second of its reply and another nothing",
         f"the first is {'served' if whole else 'reset'}; the second {'reset' if cut else 'served'}",
-        verdict("only the second is reset", whole and cut),
     ]
 
 

@@ -12,12 +12,10 @@ from admission.backends.shim.loader import load_shim
 from admission.testing.simulator import MODEL
 from bench.processes import SHIM, Server
 from bench.text import Writer
-from tests.support import agents
 
 # Takes a fresh text, and gives the seconds that it cost.
 Contender = Callable[[str], float]
 
-_TOOL_RESULTS = 100
 _CONTRACT = load_shim(SHIM).contract
 
 
@@ -65,28 +63,6 @@ def added_to_decision(proxy: Server, direct: Server, count: int) -> Contender:
 def added_to_chat(proxy: Server, direct: Server) -> Contender:
     path = "/v1/chat/completions"
     return lambda text: post(proxy, path, chat(text)) - post(direct, path, chat(text))
-
-
-def history(text: str, path: str) -> bytes:
-    """An agent's conversation, in which the text is the results of its tools."""
-    step = len(text) // _TOOL_RESULTS + 1
-    results = [text[at : at + step] for at in range(0, len(text), step)]
-    spell = agents.claude_code if path == "/v1/messages" else agents.openai_agent
-    return json.dumps(spell(results) | {"model": MODEL}).encode()
-
-
-def added_to_history(proxy: Server, direct: Server, path: str) -> Contender:
-    def run(text: str) -> float:
-        payload = history(text, path)
-        return post(proxy, path, payload) - post(direct, path, payload)
-
-    return run
-
-
-def counted(proxy: Server, path: str, payload: bytes) -> int:
-    with closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
-        connection.request("POST", f"/admission/check{path}", payload)
-        return int(json.load(connection.getresponse())["total_tokens"])
 
 
 def race(

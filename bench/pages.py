@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from bench.processes import ROOT
 
+Row = list[str]
 _BEGIN, _END = "<!-- measured -->\n", "<!-- /measured -->"
 
 
@@ -25,5 +26,14 @@ def publish(page: str, text: str) -> None:
     path.write_text(before + _BEGIN + text + rest[rest.index(_END) :], encoding="utf-8")
 
 
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
+def compared(work: str, ours: float, baseline: str, theirs: float, unit: str = "ms") -> Row:
+    """Make a row that sets a figure of the proxy's beside its baseline."""
+    ratio = f"{ours / theirs:.2f}x" if ours > theirs / 2 else f"{theirs / ours:.1f}x less"
+    return [work, _figure(ours, unit), f"{baseline}: {_figure(theirs, unit)}", ratio]
+
+
+def _figure(value: float, unit: str) -> str:
+    decimals = 0
+    if value < 100:
+        decimals = 1 if value >= 2 else 2
+    return f"{value:,.{decimals}f} {unit}"

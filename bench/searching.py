@@ -6,41 +6,53 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 from bench.latency import chat, post
-from bench.pages import verdict
+from bench.pages import Row, compared
 from bench.processes import Server, python
 from bench.text import Writer
 
-_RECORDS, _RECORD_BYTES, _REQUESTS = 100_000, 2000, 300
+_MANY, _FEW = 100_000, 3_000
+_RECORD_BYTES, _REQUESTS = 2000, 300
 
 
-def measure(instant: Server, writer: Writer) -> Iterator[list[str]]:
+def measure(instant: Server, writer: Writer) -> tuple[Row, Row]:
+    """Give a row for the time that a request takes, and one for the start and the memory."""
     words, chance = writer.words(1_000_000).split(" "), random.Random()
-    records = [" ".join(chance.choices(words, k=500))[:_RECORD_BYTES] for _ in range(_RECORDS)]
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "data.jsonl")
-        data.write_text(
-            "".join(json.dumps({"q": f"{n} {one}"}) + "\n" for n, one in enumerate(records))
-        )
-        started = time.perf_counter()
-        with _run(instant, "--against", data, "--field", "q") as searching:
-            seconds = time.perf_counter() - started
-            with _run(instant) as plain:
-                added = []
-                for number in range(_REQUESTS):
-                    shown = (f"{n} {records[n]}" for n in range(number, _RECORDS, _RECORDS // 5))
-                    body = chat("\n\n".join(shown))
-                    times = [post(one, "/v1/chat/completions", body) for one in (searching, plain)]
-                    added.append((times[0] - times[1]) * 1000)
-            peak, ms = searching.peak_megabytes(), statistics.median(added)
-    yield [
-        f"`run --field` over {_RECORDS:,} records of 2 kB",
-        f"starts in {seconds:.1f} s; {peak:.0f} MB; adds {ms:.2f} ms to a 10 kB request",
-        verdict("10 s, 1 GB and 1 ms", seconds < 10 and peak < 1000 and ms < 1),
+    records = [
+        f"{n} " + " ".join(chance.choices(words, k=500))[:_RECORD_BYTES] for n in range(_MANY)
     ]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = {}
+        for count in _FEW, _MANY:
+            data = Path(folder, f"{count}.jsonl")
+            data.write_text("".join(json.dumps({"q": text}) + "\n" for text in records[:count]))
+            started = time.perf_counter()
+            servers[count] = stack.enter_context(_run(instant, "--against", data, "--field", "q"))
+        start_seconds = time.perf_counter() - started
+        plain = stack.enter_context(_run(instant))
+
+        added: dict[int, list[float]] = {count: [] for count in servers}
+        for _ in range(_REQUESTS):
+            for count, server in servers.items():
+                body = chat("\n\n".join(chance.sample(records[:count], 5)))
+                searched, unsearched = (
+                    post(one, "/v1/chat/completions", body) for one in (server, plain)
+                )
+                added[count].append((searched - unsearched) * 1000)
+        peak = servers[_MANY].peak_megabytes()
+    many, few = (statistics.median(added[count]) for count in (_MANY, _FEW))
+    return (
+        compared(
+            f"Searching a 10 kB request for {_MANY:,} records", many, f"{_FEW:,} records", few
+        ),
+        [
+            f"Starting `run --field` on {_MANY:,} records of 2 kB",
+            f"{start_seconds:.1f} s, {peak:.0f} MB at the peak",
+        ],
+    )
 
 
 def _run(instant: Server, *flags: object) -> Server:

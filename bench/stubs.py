@@ -1,6 +1,6 @@
 """Servers that do no work, so that a measurement shows only the proxy's.
 
-python -m bench.stubs instant|slow|shim|relay PORT URL
+python -m bench.stubs instant|slow|seeing|shim|relay PORT URL
 """
 
 import asyncio
@@ -33,6 +33,8 @@ CHUNKS = 1000
 # Longer than the proxy's own probes, which a slow server must still answer.
 _LONG_BYTES = 10_000
 SLOW_SECONDS = 10
+# The kind `seeing` counts a larger body at once, since the real model behind it takes no image.
+_IMAGE_BYTES = 1_000_000
 
 
 class Stub:
@@ -64,9 +66,12 @@ class Stub:
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         slow = self._kind == "slow" and (request.content_length or 0) > _LONG_BYTES
-        if request.path in _COUNTING and not slow:
+        has_an_image = (request.content_length or 0) > _IMAGE_BYTES and self._kind == "seeing"
+        if request.path in _COUNTING and not (slow or has_an_image):
             return await self.relay(request)
         await request.content.read()
+        if request.path in _COUNTING and has_an_image:
+            return web.json_response({"count": 1, "tokens": [1]})
         if slow:
             await asyncio.sleep(SLOW_SECONDS)
             return web.json_response({"count": 1, "tokens": [1]})
@@ -82,7 +87,7 @@ class Stub:
         await response.prepare(request)
         for _ in range(CHUNKS):
             await response.write(CHUNK)
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(float(request.query["stream"] or 0.002))
         await response.write(b"data: [DONE]\n\n")
         return response
 

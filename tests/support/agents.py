@@ -27,23 +27,20 @@ def _said(role, *texts):
     return {"type": "message", "role": role, "content": parts}
 
 
-def codex(*, history=True):
+def codex(*, history=True, results=("Exit code: 0\nmain.py\n",)):
     shell = {"type": "function", "name": "exec_command", "description": "Runs it.", "strict": False}
     shell["parameters"] = _SHELL
     thought = [{"type": "reasoning_text", "text": "List the files first."}]
-    call = {"name": "exec_command", "arguments": '{"cmd":"ls"}', "call_id": "call_1"}
-    later = [
-        {
-            "type": "reasoning",
-            "id": "rs_1",
-            "summary": [],
-            "content": thought,
-            "encrypted_content": None,
-        },
-        _said("assistant", "I will look."),
-        {"type": "function_call", **call},
-        {"type": "function_call_output", "call_id": "call_1", "output": "Exit code: 0\nmain.py\n"},
-    ]
+    later = []
+    for number, result in enumerate(results, 1):
+        call = {"name": "exec_command", "arguments": '{"cmd":"ls"}', "call_id": f"call_{number}"}
+        reasoning = {"id": f"rs_{number}", "summary": [], "content": thought}
+        later += [
+            {"type": "reasoning", **reasoning, "encrypted_content": None},
+            _said("assistant", "I will look."),
+            {"type": "function_call", **call},
+            {"type": "function_call_output", "call_id": call["call_id"], "output": result},
+        ]
     return {
         "model": "smol",
         "instructions": "You are a coding agent in a terminal.",
