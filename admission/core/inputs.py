@@ -74,6 +74,8 @@ def check_length(
         f"where {allowed.longest_prompt} fit ({allowed.name})"
     )
     advice = advice_for(count.longest + least_output, limits)
+    if least_output == 0:
+        advice = f"Split it into shorter texts. {advice}".rstrip()
     raise overflow(allowed.limit, Excess(over, detail, advice, allowed.is_a_cap), param)
 
 
@@ -90,6 +92,8 @@ def advice_for(needed: int, limits: Limits) -> str:
     # The cap does not count the one token of output that every prompt needs.
     if needed - 1 > limits.cap and not limits.cap_is_clients_own:
         sentences.append("To lift the cap, start the proxy with --cap auto.")
+    if needed > limits.model_len and limits.model_len < window.model_len:
+        sentences.append("The proxy's own --max-model-len is below the server's; leave it out.")
     if window.advice and needed > window.longest_input:
         sentences.append(window.advice(needed))
     return " ".join(sentences)

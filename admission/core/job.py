@@ -81,6 +81,8 @@ class Caller:
     path: str = ""
     # What the server is shown when it is asked for a count.
     headers: Mapping[str, str] = field(default_factory=dict)
+    # It decides how advice is worded.
+    user_agent: str = ""
     # The server's key is the client's to send, so a 401 is the client's to see.
     brings_key: bool = False
     # The prompts are a client's, so a 4xx is its mistake and no habit of the server's.

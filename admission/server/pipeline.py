@@ -129,7 +129,12 @@ class Pipeline:
         return Request(
             body,
             content_type=headers.get("Content-Type", ""),
-            caller=Caller(headers=shown, brings_key=brings_key, lifetime=reservation.lifetime),
+            caller=Caller(
+                headers=shown,
+                user_agent=headers.get("User-Agent", ""),
+                brings_key=brings_key,
+                lifetime=reservation.lifetime,
+            ),
             cap=exchange.sender.cap,
             charge=reservation.hold_derived,
             needs_fingerprints=exchange.is_for_ledger,

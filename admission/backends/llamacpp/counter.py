@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from admission.backends.llamacpp.readers import Call
+from admission.core.advice import advice_on_context
 from admission.core.count import Basis, Count
 from admission.core.endpoint import Measurement, PendingCount
 from admission.core.errors import invalid, uncountable
@@ -86,10 +87,10 @@ class LlamaCounter:
         return props, model_len
 
     def _advice(self, slots: int, needed: int) -> str:
-        if needed > self.trained_len:
-            return f"The model was trained for {self.trained_len} tokens, so no setting would do."
-        flags = f"--ctx-size {needed * slots} --parallel {slots}"
-        return f"For a longer context, start llama.cpp with {flags} (more allows a longer answer)."
+        def change(length: int) -> str:
+            return f"start llama.cpp with --ctx-size {length * slots} --parallel {slots}"
+
+        return advice_on_context(needed, self.trained_len, change)
 
     async def _length(self, caller: Caller, call: _EncodedCall) -> int:
         reply = await self.ask(call.path, call.payload, caller)

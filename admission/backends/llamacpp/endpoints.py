@@ -12,6 +12,7 @@ from admission.backends.llamacpp import readers
 from admission.backends.llamacpp.counter import LlamaCounter
 from admission.backends.llamacpp.messages import as_chat
 from admission.backends.llamacpp.readers import Call, Pairs
+from admission.core.advice import roomy_length
 from admission.core.api import Api
 from admission.core.count import Basis, Count
 from admission.core.endpoint import Cuts, Endpoint, Identity, Measurement, PendingCount
@@ -244,4 +245,5 @@ async def _within_a_batch(
 
 
 def _advice_on_batch(needed: int) -> str:
-    return f"For a longer input, start llama.cpp with --ubatch-size {needed} --batch-size {needed}."
+    size = roomy_length(needed)
+    return f"For a longer input, start llama.cpp with --ubatch-size {size} --batch-size {size}."

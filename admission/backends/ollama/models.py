@@ -18,6 +18,7 @@ from typing import Any
 
 from admission.backends.ollama.turns import Turn, Turns
 from admission.backends.probe import Site, Version
+from admission.core.advice import advice_on_context
 from admission.core.errors import not_ready, uncountable
 from admission.core.facts import LASTING, Facts
 from admission.core.job import Caller
@@ -34,6 +35,8 @@ LEAST_FOR_VISION = 2048
 _DEFAULT_PARTS = re.compile(r"^(?:https?://)?(?:registry\.ollama\.ai/)?(?:library/)?")
 _PARAMETER = re.compile(r"(?m)^(num_ctx|num_predict|num_batch)\s+([1-9]\d*)\s*$")
 _MOST_READINGS = 4
+# How the User-Agent of the `ollama` command begins. Its libraries have other names.
+_OLLAMA_COMMAND = "ollama/"
 _LLAMA_CPP_FROM = (0, 30)
 _EMBEDDING_BATCH = 2048
 # Only a model that pools by its last token can take an input in several batches.
@@ -128,7 +131,7 @@ class Models:
             return Window(
                 min(length, model.trained_len),
                 default_output=model.num_predict,
-                advice=partial(advice_on_length, model, has_options),
+                advice=partial(advice_on_length, model, caller, has_options),
             )
 
         return read_window
@@ -201,19 +204,32 @@ class Models:
 
 
 def advice_on_length(
-    model: Model, has_options: bool, needed: int, options: Sequence[str] = ("num_ctx",)
+    model: Model,
+    caller: Caller,
+    has_options: bool,
+    needed: int,
+    options: Sequence[str] = ("num_ctx",),
 ) -> str:
     """Say how to raise some options to `needed`. Only a native route `has_options`."""
-    if needed > model.trained_len:
-        return f"The model was trained for {model.trained_len} tokens, so no setting would do."
-    if has_options:
-        change = f'send "options": {json.dumps(dict.fromkeys(options, needed))}'
-    elif model.num_ctx or "num_batch" in options:
-        lines = " and ".join(f"PARAMETER {name} {needed}" for name in options)
-        change = f"put {lines} in the model's Modelfile"
-    else:
-        change = f"start Ollama with OLLAMA_CONTEXT_LENGTH={needed}"
-    return f"For a longer context, {change} (more allows a longer answer)."
+
+    def on_the_server(length: int) -> str:
+        if model.num_ctx or "num_batch" in options:
+            lines = " and ".join(f"PARAMETER {name} {length}" for name in options)
+            return f"put {lines} in the model's Modelfile"
+        return f"start Ollama with OLLAMA_CONTEXT_LENGTH={length}"
+
+    def in_the_request(length: int) -> str:
+        return f'send "options": {json.dumps(dict.fromkeys(options, length))}'
+
+    def in_ollama_run(length: int) -> str:
+        return f"type /set parameter num_ctx {length} in the chat, or {on_the_server(length)}"
+
+    change = on_the_server
+    if has_options and caller.user_agent.startswith(_OLLAMA_COMMAND):
+        change = in_ollama_run
+    elif has_options:
+        change = in_the_request
+    return advice_on_context(needed, model.trained_len, change)
 
 
 def _running_length(running: list[JsonObject], name: str, model: Model) -> int | None:

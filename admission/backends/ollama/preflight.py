@@ -164,7 +164,7 @@ class Preflight:
 
     def _measure_with_no_size(self, runner: Runner, index: int, window: Window) -> Measurement:
         """All that is known is that the prompt does not fit."""
-        model = runner.model
+        model, caller, has_options = runner.model, self._caller, self._native.is_native
         # The advice errs high: a token has at least one byte.
         surely_enough = 2 * window.model_len if self._native.images else len(self._prompts[index])
         surely_enough = min(surely_enough, model.trained_len)
@@ -179,7 +179,7 @@ class Preflight:
 
         def advice(needed: int) -> str:
             needed = max(needed, surely_enough)
-            return advice_on_length(model, self._native.is_native, needed, options_to_raise)
+            return advice_on_length(model, caller, has_options, needed, options_to_raise)
 
         count = Count.lower_bound(window.longest_input + 1, index)
         return Measurement(count, window._replace(advice=advice))

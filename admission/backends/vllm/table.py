@@ -11,6 +11,7 @@ from admission.backends.vllm.invocations import INVOCATIONS
 from admission.backends.vllm.passed import PASSED
 from admission.backends.vllm.releases import Release
 from admission.backends.vllmstyle import Shared
+from admission.core.advice import roomy_length
 from admission.core.endpoint import Cuts, Identity
 from admission.core.errors import BadSetting, Code, Refusal
 from admission.core.job import Caller
@@ -103,7 +104,11 @@ async def _table(look: Look, identity: Identity) -> Server | None:
 
 
 def _advice(needed: int) -> str:
-    return f"For a longer context, start vLLM with --max-model-len {needed}."
+    """No route gives the most that the model allows, and above that vLLM does not start."""
+    return (
+        f"If the model allows, start vLLM with --max-model-len {roomy_length(needed)}; "
+        "without that flag it already gives all that the model allows."
+    )
 
 
 async def _test(look: Look, identity: Identity) -> _Tested | None:
