@@ -43,4 +43,11 @@ def responses_input(body: JsonObject) -> list[JsonObject]:
         return [{"role": "user", "content": items}]
     if items == []:
         return []
-    return objects(items, "input")
+    items = objects(items, "input")
+    if any(item.get("type") == "item_reference" for item in items):
+        why = (
+            "an `item_reference` stands for an item that is on the server; send the items "
+            "themselves, as clients do with `store: false`"
+        )
+        raise uncountable("input", why)
+    return items

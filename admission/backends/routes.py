@@ -75,7 +75,7 @@ class Router:
             return route._replace(barrier=barrier)
         if is_closed and route.barrier is None:
             api = row.api if row.api is OTHER else _renamed(row.api, "unguarded")
-            return route._replace(api=api, barrier=not_guarded(raw_path, row.api.advice_if_closed))
+            return route._replace(api=api, barrier=_why_closed(server, row, raw_path))
         return route
 
     def _origin(self, server: Server, row: Row, is_passed: bool) -> str | Refusal:
@@ -86,6 +86,16 @@ class Router:
         if row.api is OTHER and not is_passed:
             return self._upstream
         return server.origin or not_ready("the model's server has not been found yet")
+
+
+def _why_closed(server: Server, row: Row, raw_path: str) -> Refusal:
+    if f"/v1{raw_path}" in server.endpoints:
+        message = (
+            f"{server.title} has this route at /v1{raw_path}. "
+            "Add /v1 to the end of the client's base URL."
+        )
+        return Refusal(Code.ROUTE_NOT_GUARDED, message)
+    return not_guarded(raw_path, row.api.advice_if_closed)
 
 
 def _as_passed(path: str) -> str:

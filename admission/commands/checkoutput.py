@@ -28,10 +28,12 @@ class IgnoredFields:
         # For each field, the rows that have it, and its greatest size.
         self._rows = Counter[str]()
         self._most_chars = Counter[str]()
+        self._advice = ""
 
     def add(self, record: Record) -> None:
         for name, chars in record.ignored:
             if name in self._rows or len(self._rows) < _MOST_FIELDS_NAMED:
+                self._advice = record.how_to_read_a_field
                 self._rows[name] += 1
                 self._most_chars[name] = max(self._most_chars[name], chars)
 
@@ -39,7 +41,7 @@ class IgnoredFields:
         return [
             f"The field `{name[:80]}` was ignored in {rows} of the rows, where it has up to "
             f"{self._most_chars[name]} characters. "
-            "If the model is to read it, name it in --template."
+            f"If the model is to read it, {self._advice}."
             for name, rows in self._rows.items()
         ]
 

@@ -1,5 +1,6 @@
 """Text that a request holds and its prompt does not, and which of it may go unread."""
 
+import re
 from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -40,8 +41,8 @@ class Unread(NamedTuple):
 
 
 _ADVICE = {
-    Place.SYSTEM: "Put the text in one system message at the start, or in a user message",
-    Place.DEVELOPER: "Send it in the role `system`",
+    Place.SYSTEM: "Put the text in a user message, or try one system message at the start",
+    Place.DEVELOPER: "Put the text in a user message, or try the role `system`",
     Place.TOOL_RESULTS: "Use a model whose template prints tool results in the role `tool`",
     Place.IMAGES: "Use a model that can see images, and send each in this API's own form",
     Place.SUFFIX: "Use a model and a route that fill in the middle, or leave it out",
@@ -57,7 +58,9 @@ _ADVICE = {
     ),
     Place.NAME: "Put each speaker's name in the message's `content`, in place of `name`",
 }
-_USUAL_ADVICE = "Put the text in the `content` of a user message, as one string"
+_USUAL_ADVICE = "Put the text in the `content` of the last user message, as one string"
+# A system message with such a path is at the start already.
+_AT_THE_START = re.compile(r"system|instructions|(messages|input)\[0\]")
 
 
 def places(unread: Sequence[Unread]) -> tuple[Place, ...]:
@@ -76,8 +79,16 @@ def check_unread(unread: Sequence[Unread], allowed: Collection[Place]) -> None:
     others = len({text.path for text in lost}) - 1
     if others:
         message += f" The same goes for {others} more of the request's texts."
-    advice = first.advice or _ADVICE.get(first.place, _USUAL_ADVICE)
     # Naming every place saves a second restart of the proxy.
     lost_places = ",".join(dict.fromkeys(text.place for text in lost))
-    message += f" {advice}. To accept the loss, start the proxy with --allow-unread {lost_places}."
+    message += f" {_advice_on(first)}."
+    message += f" To accept the loss, start the proxy with --allow-unread {lost_places}."
     raise Refusal(Code.TRUNCATION_REFUSED, message, param=first.path)
+
+
+def _advice_on(text: Unread) -> str:
+    if text.advice:
+        return text.advice
+    if text.place is Place.SYSTEM and _AT_THE_START.match(text.path):
+        return "Put the text in a user message"
+    return _ADVICE.get(text.place, _USUAL_ADVICE)

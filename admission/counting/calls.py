@@ -54,9 +54,10 @@ class CountingCalls:
 
     def blame(self, path: str, answer: Answer, caller: Caller) -> Refusal:
         """Make the error for an answer: the client's mistake, or else the server's failure."""
-        shows_its_page = "Host" in caller.headers or "Origin" in caller.headers
-        if answer.status == 403 and not answer.body and shows_its_page:
-            message = "The server turns away requests with this `Host` or `Origin` header."
+        if answer.status == 403 and not answer.body and (advice := _advice_on_a_403(caller)):
+            message = (
+                f"The server turns away requests with this `Host` or `Origin` header. {advice}"
+            )
             return Refusal(Code.INVALID_REQUEST, message, server_status=403)
         key_is_the_proxys = bool(self._client.credentials) or not caller.brings_key
         if answer.status in (401, 403) and key_is_the_proxys:
@@ -76,6 +77,16 @@ class CountingCalls:
         """Make the error for a call that the server failed."""
         # A query may hold the client's text, and this message is logged.
         return count_failed(f"{self.origin}{path.partition('?')[0]} {how}")
+
+
+def _advice_on_a_403(caller: Caller) -> str:
+    """Ollama keeps web pages out by these two headers."""
+    sentences = []
+    if "Host" in caller.headers:
+        sentences.append("To reach it by a public name, start the proxy with --api-key.")
+    if "Origin" in caller.headers:
+        sentences.append("To let a web page in, start Ollama with its address in OLLAMA_ORIGINS.")
+    return " ".join(sentences)
 
 
 async def map_bounded(

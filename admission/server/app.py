@@ -34,6 +34,10 @@ _LIMITS = helper("/admission/limits").api
 _UPSTREAM_METRICS = helper("/upstream/metrics").api
 _OWN_APIS = {api.name: api for api in (_LIMITS, _UPSTREAM_METRICS)}
 _DRAINING = "the proxy is shutting down"
+_NO_WEBSOCKETS = (
+    "The proxy opens no WebSocket, since it could not count the prompts in one. Switch WebSockets "
+    "off in the client, so that it sends each request as a POST."
+)
 
 
 class Watcher(NamedTuple):
@@ -176,6 +180,8 @@ class App:
             raise not_ready(_DRAINING)
         if not path.startswith("/"):
             raise invalid("The request's target must be a path.")
+        if request.headers.get("Upgrade", "").lower() == "websocket":
+            raise Refusal(Code.ROUTE_NOT_GUARDED, _NO_WEBSOCKETS)
         with Reservation(self.capacity) as reservation:
             if route.api is _UPSTREAM_METRICS:
                 return await self.pipeline.fetch(exchange, route, "/metrics")

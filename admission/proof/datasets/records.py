@@ -43,6 +43,16 @@ class Record:
     # The large fields of the row that it does not read, with their characters.
     ignored: tuple[tuple[str, int], ...] = ()
 
+    @property
+    def how_to_read_a_field(self) -> str:
+        """Advice for an ignored field. A template makes one text, which not every route takes."""
+        if any(name in _CARRIERS for name in self.text_fields):
+            return "name it in --template"
+        if "state" in self.text_fields:
+            return "give --questions FILE, which makes the whole row the state"
+        names = ", ".join(f"`{name}`" for name in self.text_fields)
+        return f"move it into one of the fields that {self.path} takes: {names}"
+
 
 class _Request(NamedTuple):
     path: str
