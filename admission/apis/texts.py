@@ -122,7 +122,7 @@ class TextWalk:
                 copied[key] = value
             elif isinstance(value, str) and is_id(name):
                 copied[key] = self._short_id(value)
-            elif not _holds_text(name, place, is_message) or _is_sealed_page(original, name):
+            elif not _holds_text(name, place, is_message) or _is_for_a_service(original, name):
                 if isinstance(value, str):
                     copied[key] = _PLACEHOLDER
             elif is_message:
@@ -264,8 +264,10 @@ def _holds_text(key: str, place: Place, is_message: bool) -> bool:
     return key not in _OPAQUE_KEYS
 
 
-def _is_sealed_page(original: JsonObject, key: str) -> bool:
-    """Only Anthropic can read this part of a page that its web search found."""
+def _is_for_a_service(original: JsonObject, key: str) -> bool:
+    """Only Anthropic can read a sealed page of its web search, and Codex routes by these paths."""
+    if original.get("type") == "agent_message":
+        return key in ("author", "recipient")
     return key == "encrypted_content" and original.get("type") == "web_search_result"
 
 

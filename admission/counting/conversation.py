@@ -78,7 +78,7 @@ def _prepare(request: JsonObject, style: Style) -> Conversation:
         for name, value in arguments.items()
         if value not in (None, "auto") and name not in TOKENIZER_SWITCHES
     }
-    if request.get("tools") is not None:
+    if request.get("tools"):
         options.setdefault("tools", [_tool(tool) for tool in request["tools"]])
 
     switches = {name: request.get(name, default) for name, default in _DEFAULT_SWITCHES.items()}

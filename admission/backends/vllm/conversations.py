@@ -145,7 +145,7 @@ class ConversationEndpoint(Endpoint[Conversation]):
         """Count the copy. /tokenize takes no `tool_choice`, so what that does is found apart."""
         choice = None
         effect: Effect | None = Effect.NOTHING
-        if copy.route == TOKENIZE and "tools" in copy.request:
+        if copy.route == TOKENIZE and copy.request.get("tools"):
             choice = ToolChoice.of(conversation.body)
             effect = self._habits.known_effect(choice)
         if effect is Effect.DROPS_THE_TOOLS:

@@ -24,6 +24,8 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_outp
 _GUESSED_TOOL_TOKENS = 32
 # What a template may add or leave out for one of its arguments.
 _TOKENS_FOR_AN_ARGUMENT = 64
+# What it may print for an empty list of tools.
+_TOKENS_FOR_NO_TOOLS = 256
 _RENAMED = {"messages": "input", "reasoning_effort": "reasoning.effort"}
 
 
@@ -83,18 +85,25 @@ def restate(body: JsonObject, support: Support) -> Copy:
         else:
             messages = _messages(body.get("instructions"), items)
             guessed_tokens = _tokens_that_depend_on_the_template(body, items, tools)
+            if (tools or body.get("tools")) and not options["tools"]:
+                options = _with_an_empty_list_of_tools(options)
+                if body.get("tool_choice") == "none":  # a flag of the server's may drop the list
+                    guessed_tokens += _TOKENS_FOR_NO_TOOLS
         if not messages:
             raise invalid("`input` must not be empty.", "input")
         chat = chat_prompt(messages, options)
         worded_tools = responses_tools.count_worded_by_vllm(tools + _loaded_tools(items))
-    if (tools or body.get("tools")) and not support.is_harmony:
-        # If none of them is shown, the template gets an empty list, which some tell from no list.
-        chat = Chat({"tools": [], **chat.request})
     if any("tool_calls" in message for message in messages) and not support.is_harmony:
         chat = replace(chat, names_first=True)
     if not worded_tools and not guessed_tokens:
         return Copy(chat, None)
     return Copy(chat, Slack(worded_tools * _GUESSED_TOOL_TOKENS + guessed_tokens, guessed_tokens))
+
+
+def _with_an_empty_list_of_tools(options: JsonObject) -> JsonObject:
+    """Some templates tell that from no list, and /tokenize takes one only as an argument."""
+    arguments = options["chat_template_kwargs"] or {}
+    return options | {"chat_template_kwargs": {"tools": [], **arguments}}
 
 
 def _tools_of(body: JsonObject) -> list[JsonObject]:
