@@ -191,8 +191,8 @@ def untested(title: str, newest: str) -> Diagnosis:
     )
 
 
-def unhealthy(origin: str, status: int) -> Refusal:
-    return not_ready(f"{origin}/health answered {status}; wait for the server, or see its log")
+def unhealthy(origin: str, health: Answer) -> Refusal:
+    return not_ready(f"{origin}/health {health.summary}; wait for the server, or see its log")
 
 
 def as_event(refusal: Refusal) -> Lost | Slow:

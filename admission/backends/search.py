@@ -97,7 +97,7 @@ async def _describe_stranger(look: Look) -> Unwell:
     health = await look.first_health()
     models = await look.get("/v1/models")
     if health.status >= 500:
-        raise unhealthy(origin, health.status)
+        raise unhealthy(origin, health)
     if models.status in (401, 403):
         reason = f"{origin}/v1/models answered {models.status}; pass --upstream-api-key"
     else:

@@ -189,7 +189,7 @@ async def _tiny_request(gate: Gate, server: Server, model: JsonObject) -> Diagno
         if answer.status in (401, 403):
             text = f"{path} answered {answer.status}; check --upstream-api-key"
             return Diagnosis("FAIL", "request", text)
-        failures[f"answered {answer.status}"].append(path)
+        failures[answer.summary].append(path)
     reasons = "; ".join(f"{', '.join(paths)}: {why}" for why, paths in failures.items())
     return Diagnosis("FAIL", "request", f"no tiny request ran: {reasons}")
 

@@ -71,7 +71,7 @@ class Refusal(Exception):
     """An error of the proxy's own.
 
     The message of a client's mistake may quote the request, so it is never logged. Any other
-    message is logged, so it must not.
+    message is logged, as `for_the_log`, so that must not.
     """
 
     def __init__(
@@ -88,6 +88,7 @@ class Refusal(Exception):
         super().__init__(message)
         self.code = code
         self.message = message
+        self.for_the_log = message
         self.param = param
         self.limit = limit
         self.excess = excess
@@ -131,6 +132,11 @@ class Refusal(Exception):
         self.message = f"{self.message} {sentence}"
         if self.server_body:
             self.server_body = {"error": {**self.server_body["error"], "message": self.message}}
+
+    def in_full(self, message: str) -> Self:
+        """Give the client a fuller message than the log gets, which may quote the request."""
+        self.message = message
+        return self
 
     def detached(self) -> Self:
         """Drop the traceback, which would hold the request's body until a garbage collection."""

@@ -62,16 +62,24 @@ class CountingCalls:
         key_is_the_proxys = bool(self._client.credentials) or not caller.brings_key
         if answer.status in (401, 403) and key_is_the_proxys:
             return self.failed(path, f"answered {answer.status}; check --upstream-api-key")
-        if answer.status == 503:
-            return Refusal(Code.OVERLOADED, f"{self.origin} answered 503 when asked for a count")
         if not 400 <= answer.status < 500:
-            return self.failed(path, f"answered {answer.status}")
+            refusal = self._servers_failure(path, answer.status, answer.summary)
+            if not caller.is_client:
+                return refusal
+            # The server's reason may quote the prompt, so only the client is told it.
+            brief = self._servers_failure(path, answer.status, f"answered {answer.status}")
+            return brief.in_full(refusal.message)
         return Refusal(
             Code.INVALID_REQUEST,
-            answer.complaint or f"The server answered {answer.status} when asked for a count.",
+            answer.complaint or f"Asked for a count, the server {answer.summary}",
             server_status=answer.status,
             server_body=answer.body if isinstance(answer.body.get("error"), dict) else None,
         )
+
+    def _servers_failure(self, path: str, status: int, how: str) -> Refusal:
+        if status == 503:
+            return Refusal(Code.OVERLOADED, f"asked for a count, {self.origin} {how}")
+        return self.failed(path, how)
 
     def failed(self, path: str, how: str) -> Refusal:
         """Make the error for a call that the server failed."""

@@ -32,6 +32,7 @@ _CONNECT_SECONDS = 10
 # The reply to a call may have this many bytes, and this many for each that was sent.
 _REPLY_BYTES = 16 * 1024 * 1024
 _REPLY_RATIO = 24
+_LONGEST_REASON = 500
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ class Answer:
     # Empty unless the reply was a JSON object.
     body: JsonObject
     headers: Mapping[str, str]
+    # The start of an error reply, as it came.
+    opening: str = ""
+
+    @property
+    def summary(self) -> str:
+        """Give the status, and the server's own reason for it. That may quote the call."""
+        reason = self.complaint or self.body.get("detail") or self.opening
+        reason = " ".join(str(reason).split())[:_LONGEST_REASON]
+        return f"answered {self.status}: {reason}" if reason else f"answered {self.status}"
 
     @property
     def complaint(self) -> str:
@@ -120,7 +130,11 @@ class Client:
         self.unanswered_since.pop(without_query, None)
         ms = round((ended - started) * 1000, 1)
         log("debug", "call", method=method, url=without_query, status=reply.status, ms=ms)
-        return Answer(reply.status, object_or_empty(raw), reply.headers)
+        body = object_or_empty(raw)
+        opening = ""
+        if reply.status >= 400 and not body:
+            opening = raw[:_LONGEST_REASON].decode(errors="replace")
+        return Answer(reply.status, body, reply.headers, opening)
 
     async def insist(
         self, origin: str, path: str, payload: bytes | None = None, **options: Any

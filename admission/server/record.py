@@ -74,6 +74,6 @@ def _log_request(exchange: Exchange, seconds: float) -> None:
     # The message for a client's mistake may quote the request, so it is left out.
     if refusal and not refusal.blames_client:
         level = "warning"
-        fields["reason"] = refusal.message
+        fields["reason"] = refusal.for_the_log
     fields["ms"] = round(seconds * 1000, 1)
     log(level, "request", partial(describe, exchange, seconds), **fields)

@@ -226,3 +226,33 @@ async def test_one_slow_count_among_others_is_no_hang(serve, vllm, short_hangs):
     vllm.instead["/tokenize"] = slow_for_one
     assert (await proxy.post(COMPLETIONS, completion("slowly"))).status == 200
     assert not proxy.events("not_ready")
+
+
+@pytest.mark.parametrize("status", [500, 503])
+@pytest.mark.parametrize(
+    ("body", "content_type"),
+    [
+        ({"error": {"message": "It choked on SECRET"}}, "application/json"),
+        ({"detail": "It choked on SECRET"}, "application/json"),
+        (b"It choked\non SECRET", "text/plain"),
+    ],
+)
+async def test_the_servers_reason_goes_to_the_client_and_not_to_the_log(
+    serve, vllm, status, body, content_type
+):
+    async def failing(request):
+        if b"SECRET" not in await request.read():
+            return await vllm.handle(request)
+        raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return web.Response(body=raw, status=status, content_type=content_type)
+
+    proxy = await serve(vllm)
+    vllm.instead["/tokenize"] = failing
+    assert "It choked on SECRET" in (await proxy.post(CHAT, chat("SECRET"))).message
+    (line,) = await soon(lambda: proxy.events("request"))
+    assert line["reason"].endswith(f"answered {status}")
+
+
+async def test_the_reason_for_ill_health_is_in_readyz(serve, vllm):
+    vllm.answer("/health", {"error": "The engine died."}, 500)
+    assert await (await serve(vllm, ready=False)).wait_not_ready("answered 500: The engine died.")

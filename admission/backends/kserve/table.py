@@ -84,7 +84,7 @@ async def _table(look: Look, identity: Identity) -> Server | Unwell | None:
     if ready.status == 404 or (await look.first_health()).status != 404:
         return None
     if ready.status != 200:
-        raise not_ready(f"KServe's {look.origin}/v2/health/ready answered {ready.status}")
+        raise not_ready(f"KServe's {look.origin}/v2/health/ready {ready.summary}")
     # That route is 200 while a model still loads, so each model is asked too.
     for name in names:
         if (await look.get(f"/v2/models/{quote(name, safe='')}/ready")).status >= 500:

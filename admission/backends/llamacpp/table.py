@@ -89,7 +89,7 @@ async def _signature(look: Look) -> object:
 async def _table(look: Look, identity: Identity) -> Server:
     health = await look.get("/health")
     if health.status >= 500:
-        raise not_ready(f"llama.cpp's {look.origin}/health answered {health.status}")
+        raise not_ready(f"llama.cpp's {look.origin}/health {health.summary}")
     calls = CountingCalls(look.site.client, look.origin)
     props = await _read_props(look)
     model_len = context_length_in(props)

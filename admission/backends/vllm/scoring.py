@@ -63,7 +63,7 @@ class ScoringEndpoint(VllmStyleEndpoint[Scoring]):
         for request in _TESTS:
             answer = await self._calls.send("/rerank", encode(request), caller)
             if answer.status in _NO_SUCH_ROUTE:
-                return f"The server answered {answer.status} to a tiny test of /rerank. "
+                return f"To a tiny test of /rerank, the server {answer.summary.rstrip('.')}. "
             if answer.status != 200:
                 raise self._calls.blame("/rerank", answer, caller)
             usages.append(usage_in(answer.body, RERANK_API))

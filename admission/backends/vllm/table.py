@@ -63,7 +63,7 @@ async def _table(look: Look, identity: Identity) -> Server | None:
     # Now that it is known to be vLLM, its /health is known to run no model.
     health = await look.get("/health")
     if health.status != 200:
-        raise unhealthy(look.origin, health.status)
+        raise unhealthy(look.origin, health)
     if look.in_doubt and not await tested.remote.check():
         return None
     release = await identity.facts.learn("release", partial(_measure, look, identity, tested))
