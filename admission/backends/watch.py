@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from admission.apis.common import OTHER
+from admission.backends.announcing import announce
 from admission.backends.hangs import HangWatch
 from admission.backends.probe import Absent, Look, Site
 from admission.backends.replicas import Changes
@@ -153,21 +154,10 @@ class Watch:
         return seconds_left() < 0
 
     def _report(self) -> None:
-        server = self.state.server
-        if not isinstance(self.state, Up):
+        if isinstance(self.state, Up):
+            announce(self.state.server, self._site.settings)
+        else:
             log("warning", "not_ready", reason=self.state.reason)
-            return
-        warnings = [diagnosis.text for diagnosis in server.diagnoses if diagnosis.level != "ok"]
-        log(
-            "warning" if warnings else "info",
-            "ready",
-            server=server.kind,
-            vllm=server.origin,
-            max_model_len=server.model_len,
-            warnings=warnings or None,
-        )
-        if server.counter and server.counter.disagreement:
-            log("warning", "local_tokenizer_off", reason=server.counter.disagreement)
 
 
 def _identity_to_keep(state: State) -> Identity | None:

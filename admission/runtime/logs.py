@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import queue
-import re
 import sys
 import time
 import traceback
@@ -18,7 +17,7 @@ from typing import Literal, TextIO
 Level = Literal["debug", "info", "warning", "error"]
 
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
-_NEEDS_NO_QUOTES = re.compile(r"[\w./:@-]+", re.ASCII)
+_EXPLAINING_FIELDS = ("reason", "note")
 # About 2 MB, which is some seconds of the heaviest traffic.
 _MOST_LINES_WAITING = 10_000
 _LAST_WORDS_SECONDS = 1
@@ -111,12 +110,16 @@ def log(
     if is_terminal and for_a_person:
         sink.write(for_a_person() + "\n")
     elif is_terminal:
-        pairs = " ".join(f"{name}={_readable(value)}" for name, value in present.items())
-        sink.write(f"{time.strftime('%H:%M:%S')} {level.upper():7} {event} {pairs}\n")
+        sink.write(_as_a_sentence(level, event, present) + "\n")
     else:
         sink.write(
             json.dumps({"time": timestamp(), "level": level, "event": event, **present}) + "\n"
         )
+
+
+def timed(*lines: str) -> str:
+    """Put the time before some lines for a terminal."""
+    return time.strftime("%H:%M:%S  ") + "\n          ".join(lines)
 
 
 def timestamp() -> str:
@@ -147,6 +150,23 @@ class _LibraryHandler(logging.Handler):
         log("warning", "library", name=record.name, said=summary, exception=kind and kind.__name__)
 
 
+def _as_a_sentence(level: Level, event: str, fields: dict[str, object]) -> str:
+    """Word an event that has no line of its own: what happened, why, and then the details."""
+    what = event.replace("_", " ").capitalize()
+    why = [str(fields[name]) for name in _EXPLAINING_FIELDS if name in fields]
+    details = [
+        f"{name.replace('_', ' ')}: {_readable(value)}"
+        for name, value in fields.items()
+        if name not in _EXPLAINING_FIELDS
+    ]
+    text = f"{what}: {'; '.join(why)}" if why else what
+    if details:
+        text += f" ({'; '.join(details)})"
+    line = timed(printable(text))
+    return coloured(line) if level == "error" else line
+
+
 def _readable(value: object) -> str:
-    plain = isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value)
-    return str(value) if plain else json.dumps(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "none"
+    return str(value)

@@ -6,6 +6,7 @@ and where the server may have cut the prompt it has the answer withheld.
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from admission.backends.routes import Route
 from admission.core.audit import Over, Short
@@ -15,7 +16,7 @@ from admission.core.errors import Refusal, count_mismatch
 from admission.core.verdict import Verdict
 from admission.gate.gate import Gate
 from admission.gate.request import Request, charge_nothing
-from admission.runtime.logs import log
+from admission.runtime.logs import log, timed
 from admission.server.exchange import Exchange
 from admission.server.metrics import Metrics
 
@@ -72,7 +73,15 @@ class Auditor:
     def _report_mismatch(self, exchange: Exchange) -> None:
         self._metrics.mismatches.labels(exchange.api.name).inc()
         counted = exchange.count.total
-        log("warning", "count_mismatch", id=exchange.id, counted=counted, billed=exchange.usage)
+        said = f"The server reported {exchange.usage} tokens for a request counted at {counted}."
+        log(
+            "warning",
+            "count_mismatch",
+            partial(timed, said),
+            id=exchange.id,
+            counted=counted,
+            billed=exchange.usage,
+        )
 
     async def _doubt_the_count(
         self, exchange: Exchange, route: Route, request: Request

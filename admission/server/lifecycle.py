@@ -17,10 +17,11 @@ from admission.core.errors import BadSetting
 from admission.gate.gate import open_gate
 from admission.runtime import descriptors, system
 from admission.runtime.client import MAX_HEADER_BYTES, MAX_HEADERS
-from admission.runtime.logs import capture_library_logs, log, never_blocking
+from admission.runtime.logs import capture_library_logs, log, never_blocking, timed
 from admission.server import heads
 from admission.server.app import App
 from admission.server.reload import Reloads, warn_of_open_doors
+from admission.server.terminal import describe_start
 
 # Also how long a new connection may take to send its headers. Above the 60 s of load balancers.
 _KEEP_ALIVE_SECONDS = 75
@@ -78,7 +79,9 @@ async def serving(app: App, stops: asyncio.Queue[None] | None = None) -> AsyncIt
 
 async def _drain(app: App, server: web.Server, stops: asyncio.Queue[None]) -> None:
     app.draining = True
-    log("info", "draining", requests=app.capacity.requests)
+    requests = app.capacity.requests
+    stopping = f"Stopping. Requests still to finish: {requests}."
+    log("info", "draining", partial(timed, stopping), requests=requests)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(app.settings.drain_timeout):
             while _busy(app, server) and stops.empty():
@@ -94,9 +97,12 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
     except OSError as error:
         where = f"{settings.host}:{settings.port}"
         raise BadSetting(f"--host and --port: cannot listen on {where}: {error.strerror}") from None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
     log(
         "info",
         "listening",
+        partial(describe_start, url, settings),
         host=settings.host,
         port=runner.addresses[0][1],
         upstream=settings.upstream,
@@ -107,8 +113,7 @@ async def _listen(runner: web.ServerRunner, settings: Settings, tls: Tls | None)
     )
     warn_of_open_doors(settings)
     descriptors.warn_if_too_few(settings.max_inflight)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
+    return url
 
 
 def _busy(app: App, server: web.Server) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 
 import pytest
@@ -176,20 +177,31 @@ async def test_each_request_leaves_one_log_line_and_its_marks(serve, vllm):
 def test_a_terminal_gets_plain_lines(vllm):
     screen, terminal = pty.openpty()
     port = free_port()
-    flags = ["--port", str(port), "--upstream", vllm.url]
+    flags = ["--port", str(port), "--upstream", vllm.url, "--cap", "9500"]
     with (
         subprocess.Popen([*COMMAND, *flags], stderr=terminal, env=clean_env()) as process,
         os.fdopen(screen) as lines,
     ):
         try:
-            assert " INFO    listening host=127.0.0.1" in lines.readline()
-            assert " ready " in lines.readline()
-            Endpoint(f"http://127.0.0.1:{port}").post(CHAT, chat())
-            assert "  smol  31 of 8,192 tokens  admitted, 200  " in lines.readline()
-            Endpoint(f"http://127.0.0.1:{port}").post(CHAT, chat("a " * 9000))
+            proxy = Endpoint(f"http://127.0.0.1:{port}")
+            assert f"is listening, in front of {vllm.url}." in lines.readline()
+            assert f"base URL {proxy.url}/v1, and any others {proxy.url}." in lines.readline()
+            assert f"Found vLLM at {vllm.url}, serving smol." in lines.readline()
+            assert "length of 8,192 tokens; at most 9,500 tokens in a prompt" in lines.readline()
+            proxy.post(CHAT, chat())
+            assert "  smol  31 of 8,192 tokens  admitted  " in lines.readline()
+            proxy.post(CHAT, chat("a " * 9000))
             assert "  smol  9,031 of 8,192 tokens  refused  " in lines.readline()
-            said = lines.readline()
-            assert (said[:5], "--max-model-len 9032" in said) == ("\x1b[31m", True)
+            said = lines.readline().strip()
+            assert (said[:5], "--max-model-len 12288" in said) == ("\x1b[31m", True)
+            proxy.get("/SECRET")
+            said = "GET request  had no prompt to count; the server answered with error 404"
+            assert said in lines.readline()
+            proxy.post(CHAT, chat(model="SECRET"))
+            assert f"  POST {CHAT}  refused  " in lines.readline()
+            assert "The server has no model of the name" in lines.readline()
+            process.send_signal(signal.SIGHUP)
+            assert lines.readline().endswith("  Reloaded (changed: none)\n")
         finally:
             process.kill()
             os.close(terminal)
