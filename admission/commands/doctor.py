@@ -1,4 +1,4 @@
-"""`admission-proxy doctor`: test the chain link by link, and name the fix for each fault."""
+"""`admission-proxy doctor`: test the server and the settings, and name the fix for each fault."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _REQUEST_SECONDS = 60
 
 
 async def doctor(settings: Settings, model: str | None) -> int:
-    """Print a line for each link of the chain, and give the exit status."""
+    """Print a line for each test, and give the exit status."""
     async with open_gate(settings) as gate:
         diagnoses = await _examine(gate, model)
     diagnoses += _certificate(settings)
@@ -46,13 +46,17 @@ async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
     state = gate.watch.state
     server = state.server
     if state.reason:
-        return [*_identity(gate, server), Diagnosis("FAIL", "chain", state.reason)]
+        return [*_identity(gate, server), Diagnosis("FAIL", "server", state.reason)]
 
-    model_field = {"model": model} if model else server.first_model
+    model = model or await _model_to_test(gate, server)
+    model_field: JsonObject = {"model": model} if model else {}
     # Its sample chats are also the local tokenizer's crosschecks, so they are judged first.
     template = await blind_spots(gate, server, model_field)
     diagnoses = _identity(gate, server)
-    diagnoses += await _context_lengths(gate, server, model_field.get("model"))
+    if model and len(server.models) > 1:
+        text = f"the tests below use {model}; to test another, give --model NAME"
+        diagnoses.append(Diagnosis("ok", "model", text))
+    diagnoses += await _context_lengths(gate, server, model)
     diagnoses += template
     if settings.shim:
         diagnoses.append(await shims_blind_spots(gate))
@@ -63,6 +67,16 @@ async def _examine(gate: Gate, model: str | None) -> list[Diagnosis]:
         diagnoses.append(Diagnosis("note", "pass", f"{path} can be counted, but --pass opens it"))
     diagnoses.append(await _tiny_request(gate, server, model_field))
     return diagnoses
+
+
+async def _model_to_test(gate: Gate, server: Server) -> str | None:
+    """Give the first model that takes a chat, or else the first of all."""
+    if len(server.models) > 1:
+        for model in server.models:
+            with suppress(BadSetting):
+                await scope_of(gate, model)
+                return model
+    return next(iter(server.models), None)
 
 
 def _identity(gate: Gate, server: Server) -> list[Diagnosis]:
@@ -90,8 +104,10 @@ async def _context_lengths(gate: Gate, server: Server, tested: str | None) -> li
             with suppress(Refusal):
                 length = await server.length_of(model)
         length = length or server.model_len
-        if length:
-            diagnoses.append(_context_length(model, length, scope if model == tested else None))
+        if length and gate.policy.settings.agent:
+            diagnoses.append(_room_for_agents(model, length, scope if model == tested else None))
+        elif length:
+            diagnoses.append(Diagnosis("ok", "context", f"{model} takes {length} tokens"))
     if scope:
         why = await why_no_tools(gate, {"model": tested} if tested else {})
         if why:
@@ -99,7 +115,7 @@ async def _context_lengths(gate: Gate, server: Server, tested: str | None) -> li
     return diagnoses
 
 
-def _context_length(model: str, length: int, scope: Scope | None) -> Diagnosis:
+def _room_for_agents(model: str, length: int, scope: Scope | None) -> Diagnosis:
     text = f"{model} takes {length} tokens"
     unmet = {
         name: agent.least_window for name, agent in AGENTS.items() if length < agent.least_window
@@ -107,7 +123,7 @@ def _context_length(model: str, length: int, scope: Scope | None) -> Diagnosis:
     if not unmet:
         return Diagnosis("ok", "context", text)
     agents = ", ".join(f"{name} ({needed})" for name, needed in unmet.items())
-    text += f", too few for {agents}. That matters only to those coding agents."
+    text += f", too few for {agents}."
     if scope:
         text += f" {scope.advice(min(unmet.values()))}"
     return Diagnosis("note", "context", text.rstrip())
