@@ -48,11 +48,12 @@ ADMIT_TOTAL_CAP, which overrides the key total-cap in the --config file."""
 _COMMON = ("upstream", "cap", "agent", "tokenizer", "ledger", "host", "port")
 # Each further heading of --help, by the setting that it starts at.
 _HEADINGS = {
-    "vllm": "the server behind",
-    "total_cap": "input limits",
-    "shim": "the decision shim",
-    "warmup_prompt_lens": "output limits",
+    "upstream_api_key": "the server behind",
+    "max_model_len": "input limits",
     "on_count_mismatch": "guards",
+    "default_max_tokens": "output limits",
+    "shim": "the decision shim",
+    "warmup_prompt_lens": "IBM's Spyre accelerator",
     "ssl_certfile": "serving",
 }
 

@@ -173,37 +173,14 @@ class Settings(BaseSettings):
         "Address of the server directly behind the proxy",
         validation_alias=AliasChoices("ADMIT_UPSTREAM", "ADMIT_UP"),
     )
-    vllm: Origin | None = _setting(None, "URL", "Address of the vLLM behind a shim")
     upstream_api_key: Key | None = _setting(None, "KEY", "Key to send to the server")
     upstream_timeout: Seconds = _setting(600, "SECONDS", "Longest silence from the server", gt=0)
 
     cap: Cap = _setting("auto", "TOKENS", "Longest prompt, or auto for no cap; 32000 with --shim")
     agent: bool = _setting(False, "", "Settings that suit a coding agent")
-    total_cap: Positive | None = _setting(None, "TOKENS", "Largest decision; the cap if unset")
     max_model_len: Positive | None = _setting(None, "TOKENS", "Context length, if none is reported")
     tokenizer: str | None = _setting(None, "NAME", "Hugging Face name, folder, or auto")
     refusal_status: Status = _setting(422, "{422,400}", "HTTP status of a refusal for length")
-
-    shim: Path | None = _setting(None, "FILE", "The shim's Python file")
-    shim_config: Path | None = _setting(None, "FILE", "The shim's config, if not beside it")
-    shim_context_slack: Whole = _setting(16, "TOKENS", "The shim's SHIM_CONTEXT_SLACK", ge=0)
-
-    warmup_prompt_lens: Annotated[Lengths | None, NoDecode] = _setting(
-        None, "N,N", "Prompt lengths of Spyre's shapes"
-    )
-    warmup_new_tokens: Annotated[Lengths | None, NoDecode] = _setting(
-        None, "N,N", "Output lengths of Spyre's shapes"
-    )
-    block_size: Positive | None = _setting(None, "TOKENS", "Size of the blocks that prompts fill")
-    default_max_tokens: Positive | None = _setting(None, "TOKENS", "Output limit where none is set")
-    min_output_tokens: Positive | None = _setting(
-        None, "TOKENS", "Least output limit to write; below it the prompt is too long"
-    )
-    excess_max_tokens: Literal["refuse", "clamp"] | None = _setting(
-        None,
-        "HOW",
-        "For an output limit that does not fit: refuse, or clamp as on Ollama and llama.cpp",
-    )
 
     on_count_mismatch: Literal["withhold", "warn"] = _setting(
         "withhold", "HOW", "For an answer that may be from a cut prompt: withhold or warn"
@@ -221,6 +198,30 @@ class Settings(BaseSettings):
     strict_routes: bool = _setting(False, "", "Refuse all but reads, counted routes and --pass")
     shadow: bool = _setting(False, "", "Log what would be refused, but forward everything")
     ledger: Path | None = _setting(None, "FILE", "File that lists every request, for report")
+
+    default_max_tokens: Positive | None = _setting(None, "TOKENS", "Output limit where none is set")
+    min_output_tokens: Positive | None = _setting(
+        None, "TOKENS", "Least output limit to write; below it the prompt is too long"
+    )
+    excess_max_tokens: Literal["refuse", "clamp"] | None = _setting(
+        None,
+        "HOW",
+        "For an output limit that does not fit: refuse, or clamp as on Ollama and llama.cpp",
+    )
+
+    shim: Path | None = _setting(None, "FILE", "The shim's Python file")
+    shim_config: Path | None = _setting(None, "FILE", "The shim's config, if not beside it")
+    shim_context_slack: Whole = _setting(16, "TOKENS", "The shim's SHIM_CONTEXT_SLACK", ge=0)
+    vllm: Origin | None = _setting(None, "URL", "Address of the vLLM behind a shim")
+    total_cap: Positive | None = _setting(None, "TOKENS", "Largest decision; the cap if unset")
+
+    warmup_prompt_lens: Annotated[Lengths | None, NoDecode] = _setting(
+        None, "N,N", "Prompt lengths of Spyre's shapes"
+    )
+    warmup_new_tokens: Annotated[Lengths | None, NoDecode] = _setting(
+        None, "N,N", "Output lengths of Spyre's shapes"
+    )
+    block_size: Positive | None = _setting(None, "TOKENS", "Size of the blocks that prompts fill")
 
     host: str = _setting("127.0.0.1", "ADDRESS", "Address to listen on", min_length=1)
     port: Whole = _setting(18092, "PORT", "Port to listen on", ge=0, le=65535)
