@@ -24,6 +24,8 @@ class Seat(NamedTuple):
     window: int
     # What the model would not see, and the agent must therefore not send.
     unseen: Collection[Extra]
+    # The run's own folder, for any file that the agent must be given.
+    folder: Path
 
     @property
     def output(self) -> int:
@@ -105,8 +107,24 @@ def _opencode(seat: Seat) -> SetUp:
 
 
 def _aider(seat: Seat) -> SetUp:
-    history = "--max-chat-history-tokens", str(seat.window // 4)
-    return ["--model", f"openai/{seat.model}", *history, "--no-show-model-warnings"], {}
+    sizes = {"max_input_tokens": seat.window, "max_output_tokens": seat.output}
+    # The user's own --model comes later and wins, and may name any of these providers.
+    metadata = {
+        f"{provider}/{seat.model}": {"litellm_provider": provider, "mode": "chat", **sizes}
+        for provider in ("openai", "ollama", "ollama_chat")
+    }
+    path = seat.folder / "aider-models.json"
+    path.write_text(json.dumps(metadata), encoding="utf-8")
+    options = {
+        "--model": f"openai/{seat.model}",
+        "--model-metadata-file": path,
+        "--max-chat-history-tokens": seat.window // 4,
+        # A .env file overrides the variables that aider inherits, but not these two flags.
+        "--openai-api-base": f"{seat.url}/v1",
+        "--set-env": f"OLLAMA_API_BASE={seat.url}",
+    }
+    arguments = [f"{flag}={value}" for flag, value in options.items()]
+    return [*arguments, "--no-show-model-warnings"], {}
 
 
 AGENTS = {
@@ -118,7 +136,7 @@ AGENTS = {
 }
 
 
-async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> Child:
+async def seat_agent(gate: Gate, child: Child, url: str, model: str | None, folder: Path) -> Child:
     """Set a coding agent up for the model. Any other command gets only the proxy's address."""
     program, *own_arguments = child.command
     name = Path(program).stem.lower()
@@ -141,7 +159,7 @@ async def seat_agent(gate: Gate, child: Child, url: str, model: str | None) -> C
             f"--allow-unread {','.join(lost)}"
         )
     unseen = await _unseen_extras(gate, agent.rehearsal, model)
-    arguments, variables = agent.set_up(Seat(url, model, scope.limit, unseen))
+    arguments, variables = agent.set_up(Seat(url, model, scope.limit, unseen, folder))
     return Child([program, *arguments, *own_arguments], child.env | variables)
 
 

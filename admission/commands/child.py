@@ -19,7 +19,7 @@ _WITH_V1 = (
     "VLLM_BASE_URL",
     "PROXY_BASE_URL",
 )
-_BARE = ("ANTHROPIC_BASE_URL", "OLLAMA_HOST", "TYPESAFE_BASE_URL")
+_BARE = ("ANTHROPIC_BASE_URL", "OLLAMA_HOST", "OLLAMA_API_BASE", "TYPESAFE_BASE_URL")
 # The SDKs do not start without one.
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "TYPESAFE_API_KEY", "VLLM_API_KEY", "PROXY_API_KEY")
 # With the server's key a command could go around the proxy, and with the others act as any client.

@@ -71,7 +71,8 @@ async def run(settings: Settings, plan: Plan) -> int:
             async with serving(App(gate, Watcher(record_search, on_refusal))) as url:
                 child = Child.through(url, plan.command, settings)
                 if settings.agent:
-                    child = await seat_agent(gate, child, url, next(iter(plan.models), None))
+                    model = next(iter(plan.models), None)
+                    child = await seat_agent(gate, child, url, model, folder)
                 say(f"The proxy is at {url}. Its ledger is {ledger}, and its log is {log}.")
                 status = await child.run()
             report = await _conclude(gate, plan, ledger, status)
@@ -196,6 +197,11 @@ def _models_of_inspect(command: Sequence[str]) -> list[str]:
 
 def _summary_for_an_agent(report: Report, program: str, status: int) -> str:
     """Sum up an agent's run. A refusal is no failure there: the agent shortens its history."""
+    if not any(report.tally.values()):
+        return (
+            f"{program} exited {status}. Warning: no prompt came through the proxy, so nothing "
+            "was guarded. If it got answers, its own settings send it to another address."
+        )
     whole = report.tally[Outcome.WHOLE]
     refused = report.tally[Outcome.REFUSED]
     parts = [f"The server read {counted(whole, 'prompt')} whole", f"{refused:,} were refused"]

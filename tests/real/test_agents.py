@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,8 @@ COMMANDS = {
     "claude": ["claude", "-p", TASK, "--allowedTools", "Bash"],
     "opencode": ["opencode", "run", TASK],
 }
+AIDER = ["aider", "--no-git", "--no-check-update", "--analytics-disable", "--no-show-release-notes"]
+AIDER += ["--yes-always", "--no-pretty", "--message", TASK]
 _OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
 
 
@@ -56,44 +59,74 @@ SERVERS = {
 def server(request):
     with SERVERS[request.param]() as server:
         server.name = request.param
+        server.model = "agent" if request.param == "ollama" else "smol"
         yield server
 
 
-@pytest.mark.parametrize("agent", COMMANDS)
-def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, tmp_path):
-    canner = start.server(Canner(server, READS, renders=server.name == "vllm"))
-    for folder in "home", "work":
-        (tmp_path / folder).mkdir()
-    (tmp_path / "work/notes.txt").write_text("".join(f"Line {n}: {n**7}\n" for n in range(160)))
+def run_agent(canner, server, command, folder):
+    """Run an agent in folder/work, and give what it did, and the report."""
+    (folder / "home").mkdir()
     # Whatever is not for loopback goes to a port on which nothing listens.
     nowhere = f"http://127.0.0.1:{free_port()}"
+    programs = ROOT / ".venv-agents/node_modules/.bin", ROOT / ".venv-aider/bin"
     env = {
-        "PATH": f"{ROOT / '.venv-agents/node_modules/.bin'}:{os.environ['PATH']}",
+        "PATH": ":".join([*map(str, programs), os.environ["PATH"]]),
         "PYTHONPATH": str(ROOT),
-        "HOME": str(tmp_path / "home"),
+        "HOME": str(folder / "home"),
         "HF_HUB_OFFLINE": "1",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         **{f"OPENCODE_DISABLE_{name}": "1" for name in _OFF},
         **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "npm_config_registry"), nowhere),
     }
-    model = "agent" if server.name == "ollama" else "smol"
-    flags = ["--agent", "--upstream", canner.url, "--model", model, "--json", tmp_path / "run.json"]
+    flags = ["--agent", "--upstream", canner.url, "--model", server.model]
     done = subprocess.run(
-        [*COMMAND, "run", *flags, "--", *COMMANDS[agent]],
-        cwd=tmp_path / "work",
+        [*COMMAND, "run", *flags, "--json", folder / "run.json", "--", *command],
+        cwd=folder / "work",
         env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=900,
     )
-    said = done.stdout[-1500:] + done.stderr[-1500:]
-    print(agent, server.name, canner.sizes, canner.summaries, done.stderr.splitlines()[-1])
-    assert (done.returncode, LAST_WORDS in done.stdout, canner.reads_left) == (0, True, 0), said
-    found = json.loads((tmp_path / "run.json").read_text())
-    assert (canner.summaries > 0, max(canner.sizes) < CONTEXT, found["mismatched"]) == (
-        True,
-        True,
-        0,
-    )
-    assert found["unread"].keys() <= {"tools", "reasoning"}
+    print(done.stdout[-1500:], done.stderr[-1500:])
+    assert done.returncode == 0
+    return done, json.loads((folder / "run.json").read_text())
+
+
+@pytest.fixture
+def work(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.mark.parametrize("agent", COMMANDS)
+def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, work):
+    canner = start.server(Canner(server, READS, renders=server.name == "vllm"))
+    (work / "notes.txt").write_text("".join(f"Line {n}: {n**7}\n" for n in range(160)))
+    done, report = run_agent(canner, server, COMMANDS[agent], work.parent)
+    assert (LAST_WORDS in done.stdout, canner.reads_left) == (True, 0)
+    assert (canner.summaries > 0, max(canner.sizes) < CONTEXT) == (True, True)
+    assert report["mismatched"] == 0
+    assert report["unread"].keys() <= {"tools", "reasoning"}
+    ledger = map(json.loads, Path(report["ledgers"][0]["name"]).read_text().splitlines())
+    admitted = [
+        line for line in ledger if line["type"] == "request" and line["verdict"] == "admitted"
+    ]
+    assert {line["exact"] for line in admitted} == {True}
+
+
+def test_aider_is_told_the_context_length(start, server, work):
+    canner = start.server(Canner(server, 0, renders=server.name == "vllm"))
+    (work / "notes.txt").write_text("".join(f"Line {n}: {n**7}\n" for n in range(4000)))
+    done, report = run_agent(canner, server, [*AIDER, "notes.txt"], work.parent)
+    assert f" of {CONTEXT:,}" in done.stdout + done.stderr
+    assert (report["refused"], canner.sizes) == (1, [])
+
+
+def test_aider_goes_through_the_proxy_whatever_its_env_file_says(start, server, work):
+    canner = start.server(Canner(server, 0, renders=server.name == "vllm"))
+    (work / ".env").write_text(f"OLLAMA_API_BASE={canner.url}\nOPENAI_API_BASE={canner.url}/v1\n")
+    own_model = ["--model", "ollama_chat/agent"] if server.name == "ollama" else []
+    _, report = run_agent(canner, server, [*AIDER, *own_model], work.parent)
+    assert report["whole"] == 1
