@@ -38,12 +38,12 @@ GGUF_SERVERS := ollama-0.24.0 ollama-0.12.6 ollama-0.11.4 llama.cpp-9222 llama.c
 test-gguf: .venv/dev $(GGUF_SERVERS:%=.venv-gguf/%)
 	$(BIN)/python -c 'from tests.support.gguf import weights; weights()'
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_ollama.py tests/real/test_llamacpp.py \
-		tests/real/test_recordings.py tests/real/test_todays_models.py
+		tests/real/test_recordings.py tests/real/test_todays_models.py tests/real/test_advice.py
 
 # Whether each text is read or refused, over real chat templates on all three servers; and images.
 test-unread: .venv/dev .venv-templates .venv-vllm/ready .venv-gguf/ollama-0.24.0 .venv-gguf/llama.cpp-9222
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_unread_vllm.py \
-		tests/real/test_unread_gguf.py tests/real/test_images.py
+		tests/real/test_unread_gguf.py tests/real/test_images.py tests/real/test_advice_vllm.py
 
 # Real Codex, Claude Code, opencode and aider, and programs on three frameworks, in front of all three
 # servers. Needs npm too.

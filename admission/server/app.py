@@ -178,10 +178,7 @@ class App:
             return exchange.reply(describe(self.gate, exchange.sender.cap))
         if self.draining:
             raise not_ready(_DRAINING)
-        if not path.startswith("/"):
-            raise invalid("The request's target must be a path.")
-        if request.headers.get("Upgrade", "").lower() == "websocket":
-            raise Refusal(Code.ROUTE_NOT_GUARDED, _NO_WEBSOCKETS)
+        _check_can_be_relayed(request, path)
         with Reservation(self.capacity) as reservation:
             if route.api is _UPSTREAM_METRICS:
                 return await self.pipeline.fetch(exchange, route, "/metrics")
@@ -243,6 +240,13 @@ class App:
         gauge("requests_in_progress", "Requests being served.", lambda: self.capacity.requests)
         gauge("buffered_bytes", "Memory held for requests.", lambda: self.capacity.bytes)
         gauge("local_tokenizer_disagreed", "1 once --tokenizer is out of use.", disagreed)
+
+
+def _check_can_be_relayed(request: web.BaseRequest, path: str) -> None:
+    if not path.startswith("/"):
+        raise invalid("The request's target must be a path.")
+    if request.headers.get("Upgrade", "").lower() == "websocket":
+        raise Refusal(Code.ROUTE_NOT_GUARDED, _NO_WEBSOCKETS)
 
 
 def _may_run_a_prompt(request: web.BaseRequest, route: Route) -> bool:

@@ -102,7 +102,8 @@ def agent_env(tmp_path):
         ("codex", "-c web_search=disabled go"),
         ("claude", "CLAUDE_CODE_MAX_CONTEXT_TOKENS=32768"),
         ("opencode", '{"smol:latest": {"limit": {"context": 32768, "output": 4096}}}'),
-        ("aider", "--model openai/smol:latest"),
+        ("aider", "--model=openai/smol:latest --model-metadata-file="),
+        ("aider", "OLLAMA_API_BASE=http://127.0.0.1:"),
     ],
 )
 def test_each_agent_is_told_its_window_and_its_exit_status_is_the_runs(
@@ -112,14 +113,15 @@ def test_each_agent_is_told_its_window_and_its_exit_status_is_the_runs(
         "run", "--agent", *start.server(Ollama(32768)).flags, "--", agent, "go", env=agent_env
     )
     assert (done.returncode, told in done.stdout) == (5, True), done.stdout + done.stderr
-    assert f"{agent} exited 5. The server read 0 prompts whole; 0 were refused." in done.stderr
+    assert f"{agent} exited 5. Warning: no prompt came through the proxy" in done.stderr
 
 
 def test_a_window_that_is_too_small_is_named_with_its_cure(start, agent_env):
-    flags, cure = start.server(Ollama(4096)).flags, "OLLAMA_CONTEXT_LENGTH=12000"
+    flags, cure = start.server(Ollama(4096)).flags, "OLLAMA_CONTEXT_LENGTH=15360"
     done = run("run", "--agent", *flags, "--", "opencode", env=agent_env)
     assert (done.returncode, done.stdout, cure in done.stderr) == (2, "", True)
-    said = run("doctor", *flags).stdout
+    assert "codex" not in run("doctor", *flags).stdout
+    said = run("doctor", "--agent", *flags).stdout
     assert "smol:latest takes 4096 tokens, too few for codex (12000), claude (32000)" in said
     assert (cure in said, "--cap auto" in said) == (True, False)
 

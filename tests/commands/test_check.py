@@ -13,6 +13,7 @@ import pytest
 from admission.apis.compression import zstd
 from admission.proof.datasets.shapes import path_of
 from admission.testing.simulator import MODEL
+from tests.standins.vllm import Scorer
 from tests.support.inprocess import run
 from tests.support.proxy import COMMAND, clean_env
 from tests.support.requests import (
@@ -289,3 +290,15 @@ def test_ctrl_c_and_a_closed_pipe_end_it_in_silence(command, number):
             process.stdout.read()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 128 + number)
+
+
+def test_a_field_that_a_rerank_ignores_gets_advice_that_works_there(check, start):
+    flags = "--route", "/v1/rerank", "--upstream", start.server(Scorer("paired")).url
+    row = {"query": "Who won?", "pos": ["The hare won."], "neg": [words(600)]}
+    done = check(jsonl(row), *flags)
+    assert "--template" not in done.stdout
+    assert (
+        "move it into one of the fields that /v1/rerank takes: `query`, `documents`" in done.stdout
+    )
+    done = check(jsonl({"query": row["query"], "documents": row["pos"] + row["neg"]}), *flags)
+    assert "Split it into shorter texts. If the model allows," in done.stdout

@@ -3,8 +3,10 @@
 import trustme
 
 from admission.testing.simulator import MODEL
+from tests.standins.ollama import Ollama
 from tests.standins.vllm import BERT
 from tests.support import images_shim
+from tests.support import proxy as support
 from tests.support.inprocess import run
 from tests.support.requests import CHAT
 
@@ -97,3 +99,20 @@ def test_it_says_what_this_shim_does_not_read(start, vllm):
     always = "a question's further keys, top-level `instructions`, `context`"
     assert line().endswith(f"never reads them: images, {always}")
     assert line(images_shim).endswith(f"reads them: the other keys of an image object, {always}")
+
+
+class WithAnEmbedderFirst(Ollama):
+    def pages(self):
+        return super().pages() | {"/v1/models": {"data": [{"id": "minilm"}, {"id": "smol:latest"}]}}
+
+
+def test_it_tests_a_model_that_takes_a_chat_and_says_which(start):
+    done = run("doctor", *start.server(WithAnEmbedderFirst(4096)).flags)
+    assert done.returncode == 0, done.stdout
+    assert "the tests below use smol:latest" in done.stdout
+    assert "/api/chat reported" in done.stdout
+
+
+def test_the_help_has_the_guards_before_the_shim_and_spyre():
+    text = support.run("--help").stdout
+    assert text.index("guards:") < text.index("the decision shim:") < text.index("Spyre")

@@ -109,9 +109,10 @@ def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, work
     assert (canner.summaries > 0, max(canner.sizes) < CONTEXT) == (True, True)
     assert report["mismatched"] == 0
     assert report["unread"].keys() <= {"tools", "reasoning"}
-    ledger = map(json.loads, Path(report["ledgers"][0]["name"]).read_text().splitlines())
+    (ledger,) = report["ledgers"]
+    lines = map(json.loads, Path(ledger).read_text().splitlines())
     admitted = [
-        line for line in ledger if line["type"] == "request" and line["verdict"] == "admitted"
+        line for line in lines if line["type"] == "request" and line["verdict"] == "admitted"
     ]
     assert {line["exact"] for line in admitted} == {True}
 

@@ -82,7 +82,9 @@ class Reply:
     @property
     def message(self):
         error = self.json["error"]
-        return error["message"] if isinstance(error, dict) else self.json["detail"]["message"]
+        if isinstance(error, dict):
+            return error["message"]
+        return self.json["detail"]["message"] if "detail" in self.json else error
 
 
 class Endpoint:
