@@ -77,6 +77,20 @@ def test_the_command_for_an_agent_starts_it(start, tmp_path, command):
     assert run(*flags, env={"PATH": str(tmp_path)}).returncode == 0
 
 
+def test_the_glossary_has_each_term_that_a_page_explains():
+    glossary = page("glossary").lower()
+    users_pages = [path for path in PAGES if path.stem not in ("architecture", "tests")]
+    for path in users_pages:
+        for term in re.findall(r"(?<![*\w])\*([a-z][a-z ]+)\*(?!\*)", page(path.stem)):
+            assert f"| {term.removesuffix('s')}" in glossary, f"{path.name} explains {term}"
+
+
+@pytest.mark.parametrize("name", ["README", "tests", "performance", "guarantees"])
+def test_each_make_target_that_is_named_exists(name):
+    named = set(re.findall(r"(?m)(?:`|^)make ([a-z-]+)", page(name)))
+    assert named <= set(re.findall(r"(?m)^([a-z-]+):", (ROOT / "Makefile").read_text()))
+
+
 def test_no_cell_of_a_table_is_a_sentence():
     text = "".join(path.read_text(encoding="utf-8") for path in PAGES)
     assert not re.findall(r"\| (?:This is|It is|These are) .*", text)
@@ -84,8 +98,10 @@ def test_no_cell_of_a_table_is_a_sentence():
 
 @pytest.mark.parametrize("name", pages_with("console"))
 def test_each_console_session_gives_the_output_shown(start, vllm, tmp_path, name):
-    proxy = start.proxy(start.shim(vllm), "--ledger", tmp_path / "run.jsonl")
+    shim = start.shim(vllm)
+    proxy = start.proxy(shim, "--ledger", tmp_path / "run.jsonl")
     session = "".join(blocks(name, "console"))
+    session = re.sub(r"--upstream \S+:8741 --shim \S+", shlex.join(map(str, shim.flags)), session)
     session = session.replace("http://127.0.0.1:8000", vllm.url)
     session = session.replace("http://127.0.0.1:18092", proxy.url)
     env = clean_env()
@@ -95,12 +111,13 @@ def test_each_console_session_gives_the_output_shown(start, vllm, tmp_path, name
         done = subprocess.run(
             ["bash", "-c", command], cwd=tmp_path, env=env, capture_output=True, text=True
         )
-        pattern = ".*".join(re.escape(piece.strip()) for piece in shown.split("..."))
-        assert re.fullmatch(pattern, done.stdout.strip(), re.S), done.stdout + done.stderr
+        pieces = (" ".join(piece.split()) for piece in shown.split("..."))
+        pattern = ".*".join(map(re.escape, pieces))
+        assert re.fullmatch(pattern, " ".join(done.stdout.split())), done.stdout + done.stderr
 
 
 def test_every_code_is_listed_with_its_status():
-    listed = {code: int(status) for code, status in rows("refusals", "[a-z_]+")}
+    listed = {code: int(status) for code, status in rows("refusals", "[a-z_]+") if status.isdigit()}
     assert listed == {code: Refusal(code, "").status(too_long=422, invalid=400) for code in Code}
 
 
