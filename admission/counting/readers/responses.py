@@ -59,7 +59,10 @@ def read(body: JsonObject, support: Support = Support()) -> Job[Chat]:
 
 def read_all_but_the_prompt(body: JsonObject, support: Support) -> Job[Chat]:
     """Read a request's limits. It raises if not even the server could count the request."""
-    responses_input(body)
+    for item in responses_input(body):
+        is_a_search = item.get("type") in ("tool_search_call", "tool_search_output")
+        if is_a_search and item.get("call_id") is None and item.get("id") is None:
+            raise uncountable("input", "a tool search with no `call_id` is given a random one")
     if support.is_harmony:
         with in_the_form_of("Responses", "tools"):
             if any(tool["type"] not in responses_tools.CLIENT_TYPES for tool in _tools_of(body)):
@@ -280,8 +283,6 @@ def _tool_result(item: JsonObject) -> JsonObject:
 def _call_id(item: JsonObject) -> Any:
     if item.get("call_id") is not None or not item["type"].startswith("tool_search"):
         return item.get("call_id")
-    if item.get("id") is None:
-        raise uncountable("input", "a tool search with no `call_id` is given a random one")
     return item["id"]
 
 
