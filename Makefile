@@ -24,9 +24,11 @@ lint: .venv/dev
 	$(BIN)/mypy --platform win32 admission
 	$(BIN)/lint-imports
 
-# Against vLLM's own frontend, and with LiteLLM and LangChain. 10 GB of disk, and no GPU.
+# Against vLLM's own frontend, with LiteLLM and LangChain, and a small part of test-drift. 10 GB of
+# disk, and no GPU.
 test-vllm: .venv/dev .venv-vllm/ready .venv-clients/ready
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/real/test_render.py tests/real/test_frameworks.py
+	$(PYTEST) tests/drift/test_vllm.py -k probe --drift-requests 100
 
 # Against the kserve package, which brings an older vLLM. 9 GB.
 test-kserve: .venv/dev .venv-kserve/ready
@@ -59,8 +61,11 @@ LLAMA_CPP ?= 9222
 REQUESTS ?= 1000
 SEED ?= 0
 DRIFT_VLLM := $(if $(filter 0.35.0,$(VLLM)),.venv-vllm,.venv-vllm-$(VLLM))
-test-drift: .venv/dev .venv-templates .venv-clients/ready $(DRIFT_VLLM)/ready
-test-drift: .venv-gguf/ollama-$(OLLAMA) .venv-gguf/llama.cpp-$(LLAMA_CPP)
+test-drift: .venv/dev .venv-templates .venv-gguf/ollama-$(OLLAMA) .venv-gguf/llama.cpp-$(LLAMA_CPP)
+ifneq ($(ONLY),test_gguf)
+test-drift: .venv-clients/ready $(DRIFT_VLLM)/ready
+endif
+test-drift:
 	$(PYTEST) tests/drift -k '$(ONLY)' --capture no --drift-requests $(REQUESTS) --drift-seed $(SEED) \
 		--drift-vllm $(DRIFT_VLLM) --drift-ollama $(OLLAMA) --drift-llama-cpp $(LLAMA_CPP)
 
