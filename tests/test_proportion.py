@@ -132,7 +132,7 @@ _BATCH = {"messages": [[{"role": "user", "content": "a"}]] * 1000, "chat_templat
     [
         ("vllm", "/v1/responses", _NAMESPACE),
         ("vllm", "/v1/chat/completions/batch", _BATCH),
-        ("vllm", "/v1/embeddings", {"input": [""] * 16000, "model": "m" * 4000}),
+        ("vllm", "/v1/completions", {"prompt": ["a"] * 1000, "model": "m" * 4000}),
         ("llama.cpp-9222", "/v1/embeddings", {"input": [""] * 16000, "model": "m" * 4000}),
         ("ollama", "/v1/chat/completions", {"messages": _PARTS}),
         ("ollama", "/api/embed", {"input": ["a"] * 2000, "options": {"stop": ["s" * 100_000]}}),

@@ -306,7 +306,7 @@ async def test_on_llama_cpp_an_embedding_must_fit_in_one_batch(serve, start):
     assert (await proxy.post("/v1/embeddings", {"input": words(64)})).status == 200
     refused = await proxy.verdict("/v1/embeddings", {"input": words(65)})
     assert (refused["limit"], refused["over"]) == (64, 1)
-    assert "--ubatch-size 65 --batch-size 65" in refused["message"]
+    assert "--ubatch-size 1024 --batch-size 1024" in refused["message"]
 
 
 async def test_on_llama_cpp_images_are_counted(serve, start):

@@ -301,4 +301,4 @@ def test_a_field_that_a_rerank_ignores_gets_advice_that_works_there(check, start
         "move it into one of the fields that /v1/rerank takes: `query`, `documents`" in done.stdout
     )
     done = check(jsonl({"query": row["query"], "documents": row["pos"] + row["neg"]}), *flags)
-    assert "Split it into shorter texts. If the model allows," in done.stdout
+    assert "`documents[1]` has 606 tokens" in done.stdout

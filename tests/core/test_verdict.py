@@ -56,5 +56,6 @@ def test_unread_text_is_refused_unless_it_is_no_loss_or_its_place_is_allowed():
 def test_a_place_with_no_advice_of_its_own_gets_the_usual():
     message = refusal_from(check_unread, UNREAD[2:3], ()).message
     assert (
-        "go unread. Put the text in the `content` of a user message, as one string. To" in message
+        "go unread. Put the text in the `content` of the last user message, as one string. To"
+        in message
     )

@@ -63,7 +63,7 @@ def server(request):
         yield server
 
 
-def run_agent(canner, server, command, folder):
+def run_agent(canner, server, command, folder, *further_flags):
     """Run an agent in folder/work, and give what it did, and the report."""
     (folder / "home").mkdir()
     # Whatever is not for loopback goes to a port on which nothing listens.
@@ -79,7 +79,7 @@ def run_agent(canner, server, command, folder):
         **{f"OPENCODE_DISABLE_{name}": "1" for name in _OFF},
         **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "npm_config_registry"), nowhere),
     }
-    flags = ["--agent", "--upstream", canner.url, "--model", server.model]
+    flags = ["--agent", "--upstream", canner.url, "--model", server.model, *further_flags]
     done = subprocess.run(
         [*COMMAND, "run", *flags, "--json", folder / "run.json", "--", *command],
         cwd=folder / "work",
@@ -119,9 +119,9 @@ def test_it_finishes_a_task_that_outgrows_the_context(start, server, agent, work
 
 def test_aider_is_told_the_context_length(start, server, work):
     canner = start.server(Canner(server, 0, renders=server.name == "vllm"))
-    (work / "notes.txt").write_text("".join(f"Line {n}: {n**7}\n" for n in range(4000)))
-    done, report = run_agent(canner, server, [*AIDER, "notes.txt"], work.parent)
-    assert f" of {CONTEXT:,}" in done.stdout + done.stderr
+    (work / "notes.txt").write_text("".join(f"Line {n}: {n**7}\n" for n in range(300)))
+    done, report = run_agent(canner, server, [*AIDER, "notes.txt"], work.parent, "--cap=5000")
+    assert " of 5,000" in done.stdout + done.stderr
     assert (report["refused"], canner.sizes) == (1, [])
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from admission.core.advice import roomy_length
 from tests.real.test_images import asking, png
 from tests.support import gguf, tinymodels
 from tests.support.gguf import CONTEXT
@@ -85,7 +86,7 @@ def test_a_request_fares_the_same_through_the_proxy(ollama, proxy, path, model):
 
 
 @pytest.mark.parametrize("path", [NATIVE, "/api/generate", CHAT, COMPLETIONS, RESPONSES, MESSAGES])
-def test_a_refusal_has_the_true_size_and_the_least_context_that_fits(ollama, proxy, path):
+def test_a_refusal_has_the_true_size_and_a_context_that_fits(ollama, proxy, path):
     text = words(700)
     body = chat(text, prompt=text, input=text, model="agent", max_tokens=1, max_output_tokens=1)
     refused = proxy.post(path, body | ONE_TOKEN)
@@ -94,7 +95,7 @@ def test_a_refusal_has_the_true_size_and_the_least_context_that_fits(ollama, pro
     assert (refused.headers["X-Admission-Exact"], b"at least" in refused.body) == (None, False)
     is_native = path.startswith("/api/")
     cure = b'num_ctx\\": %d' if is_native else b"OLLAMA_CONTEXT_LENGTH=%d"
-    assert cure % (refused.total + 1) in refused.body
+    assert cure % roomy_length(refused.total + 1) in refused.body
     assert not is_native or proxy.post(path, body | roomy).status == 200
 
 
@@ -219,7 +220,7 @@ def test_images_on_llama_cpp_are_counted(start):
             reply = proxy.post(path, body := asking(path, png(), png()))
             assert (reply.status, reply.total) == (200, billed(server, path, body)), reply.body
         refused = proxy.post(CHAT, asking(CHAT, *(png() for _ in range(60))))
-        assert f"--ctx-size {2 * (refused.total + 1)} --parallel 2" in refused.message
+        assert f"--ctx-size {2 * roomy_length(refused.total + 1)} --parallel 2" in refused.message
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v1/reranking"])
@@ -242,4 +243,4 @@ def test_an_embedding_over_llama_cpps_batch_is_refused(start):
         proxy = start.proxy(server)
         replies = [proxy.post("/v1/embeddings", completion(input=words(n))) for n in (128, 129)]
     assert [reply.status for reply in replies] == [200, 422]
-    assert "--ubatch-size 129" in replies[1].message
+    assert "--ubatch-size 1024" in replies[1].message

@@ -142,3 +142,9 @@ async def test_a_model_that_lowers_its_input_is_counted_so_with_no_field_that_cu
     proxy = await serve(start.server(LowerCasing("apart", model=MODEL)))
     reply = await proxy.post("/v1/embeddings", {"input": "SHOUTED WORDS NEED MORE TOKENS"})
     assert reply.headers["X-Admission-Prompt-Tokens"] == str(reply.json["usage"]["prompt_tokens"])
+
+
+async def test_a_long_document_is_advised_no_length_that_the_model_may_lack(serve, start):
+    proxy = await serve(start.server(Scorer("paired")))
+    reply = await proxy.post("/v1/rerank", {"query": "Who won?", "documents": [words(700)]})
+    assert "Split it into shorter texts. If the model allows," in reply.message
