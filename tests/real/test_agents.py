@@ -128,6 +128,7 @@ def test_aider_is_told_the_context_length(start, server, work):
 def test_aider_goes_through_the_proxy_whatever_its_env_file_says(start, server, work):
     canner = start.server(Canner(server, 0, renders=server.name == "vllm"))
     (work / ".env").write_text(f"OLLAMA_API_BASE={canner.url}\nOPENAI_API_BASE={canner.url}/v1\n")
-    own_model = ["--model", "ollama_chat/agent"] if server.name == "ollama" else []
+    # Ollama's own route is not canned, and its replies pass whole.
+    own_model = ["--model", "ollama_chat/agent", "--no-stream"] if server.name == "ollama" else []
     _, report = run_agent(canner, server, [*AIDER, *own_model], work.parent)
     assert report["whole"] == 1
