@@ -16,6 +16,7 @@ from admission.testing.simulator import MODEL
 _HOP = ("Host", "Content-Length", "Connection", "Transfer-Encoding")
 _COUNTING = (
     "/tokenize",
+    "/detokenize",
     "/v1/models",
     "/version",
     "/v1/messages/count_tokens",

@@ -57,8 +57,9 @@ def check_structure(raw: bytes) -> None:
     if not encoding.startswith("utf-8"):
         text = raw.decode(encoding, "surrogatepass").encode("ascii", "replace")
     # Keep only the quotes that open and close strings, and the brackets, commas and colons.
-    without_escapes = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = without_escapes.translate(None, _NOT_STRUCTURE)
+    if b"\\" in text:  # this search is far quicker than the two below
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(None, _NOT_STRUCTURE)
     strings = marks.count(b'"') // 2
     _check_nodes(strings)
     # Every other piece between quotes is outside a string. Most strings are empty by now.
