@@ -90,7 +90,9 @@ def advice_for(needed: int, limits: Limits) -> str:
     window = limits.window
     sentences = []
     # The cap does not count the one token of output that every prompt needs.
-    if needed - 1 > limits.cap and not limits.cap_is_clients_own:
+    is_over_the_cap = needed - 1 > limits.cap and not limits.cap_is_clients_own
+    the_server_could_take_it = needed <= window.longest_input or window.advice is not None
+    if is_over_the_cap and the_server_could_take_it:
         sentences.append("To lift the cap, start the proxy with --cap auto.")
     if needed > limits.model_len and limits.model_len < window.model_len:
         sentences.append("The proxy's own --max-model-len is below the server's; leave it out.")

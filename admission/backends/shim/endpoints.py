@@ -60,11 +60,12 @@ class DecisionEndpoint(Endpoint[Decision]):
             count = Count.lower_bound(stopped.at_least)
         except Refusal as refusal:
             raise self._in_the_shims_terms(refusal) from None
-        cut = None
-        # Over the cap it is refused anyway, and measuring the record would take a second pass.
-        if not count.is_lower_bound and count.longest <= caller.cap:
-            cut = await refusal_if_it_would_cut(decision, count, self.shim, counter.encoder(caller))
         window = self._tokenizing.window_of(caller.model)
+        cut = None
+        # If the cap refuses it first, measuring the record would be a needless second pass.
+        the_cap_refuses = caller.cap < min(count.longest, window.model_len)
+        if not count.is_lower_bound and not the_cap_refuses:
+            cut = await refusal_if_it_would_cut(decision, count, self.shim, counter.encoder(caller))
         return Measurement(count, window, refusal=cut, unread=decision.unread)
 
     def _in_the_shims_terms(self, refusal: Refusal) -> Refusal:

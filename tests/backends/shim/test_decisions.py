@@ -208,3 +208,13 @@ async def test_the_vllm_behind_a_shim_cannot_be_managed_through_it(serve, start,
     proxy = await serve(start.shim(vllm))
     assert (await proxy.post("/scale_elastic_ep", {})).status == 404
     assert not vllm.received("/scale_elastic_ep")
+
+
+async def test_lifting_the_cap_is_not_advised_where_the_model_is_too_short_anyway(
+    serve, start, vllm
+):
+    proxy = await serve(start.shim(vllm), "--cap", 500)
+    messages = [
+        (await proxy.post(SYSTEM_ONE, decision(words(size)))).message for size in (600, 9000)
+    ]
+    assert ["--cap auto" in message for message in messages] == [True, False]
