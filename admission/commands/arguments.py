@@ -27,10 +27,11 @@ other commands, each with its own --help:
   demo            Show a cut and its refusal, on a simulated server"""
 _COMMANDS = {
     "serve": _ABOUT,
-    "run": "Start the proxy on a free port, run a command through it, and print the report.\n"
+    "run": "Start the proxy, run a command through it, and print the report.\n"
+    "Unless --port is given, the proxy takes a free port.\n"
     "{url} in the command stands for the proxy's address, and the SDKs' variables point at it.\n"
     "It exits 0 if the command did and the run was whole, 1 if not, and 2 if it could not start.\n"
-    "With --agent it sets up codex, claude, opencode or aider, and exits as the agent did.",
+    "With --agent it sets up codex, claude, opencode or aider for --model, and exits as that did.",
     "demo": "Show a text that a shim cuts and the proxy refuses, on a simulated vLLM.",
     "check": "List the records of a data set that would be refused. None is answered.\n"
     "It exits 0 if all fit, 1 if any is refused or unreadable, and 2 if it could not check.",
@@ -110,6 +111,7 @@ def _parser_for(command: str) -> argparse.ArgumentParser:
             add("file", metavar="FILE", help=_DATA_FILE)
             add("--json", action="store_true", dest="as_json", help=_VERDICTS_AS_JSON)
             add("--model", metavar="NAME", help="Model to use for every row")
+            add("--offline", action="store_true", help="Ask no server; count with --tokenizer")
             _add_reading(parser)
         case "report":
             add("ledgers", metavar="LEDGER", nargs="+", help="The run's ledger files, in any order")
@@ -136,7 +138,7 @@ def _add_reporting(parser: argparse.ArgumentParser, files_after_against: int | s
         help="Data set, or lm-eval's samples; repeatable",
     )
     add("--field", metavar="NAME", action="append", help="Field to find in a prompt; repeatable")
-    add("--model", metavar="NAME", action="append", help="Model under test, or an agent's model")
+    add("--model", metavar="NAME", action="append", help="Model under test; repeatable")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -149,7 +151,6 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--no-header", action="store_true", help="No names in the first row; {0} is column one")
     add("--quotes", choices=("standard", "spaced", "none"), help="How a table's quotes are read")
     add("--route", metavar="PATH", help="Route of every row, if its shape does not tell")
-    add("--offline", action="store_true", help="Ask no server, and count with --tokenizer alone")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:

@@ -72,6 +72,7 @@ class CheckOutput:
         # The smallest cap that would admit every request so far.
         self._least_cap = 0
         self._too_long = 0
+        self._is_any_over_the_servers_limit = False
         self._inexact = 0
         self.lines = 0
         self.readable_lines = 0
@@ -127,6 +128,8 @@ class CheckOutput:
         if verdict.refusal:
             self.refused += 1
         self._ignored.add(record)
+        if verdict.refusal and verdict.refusal.excess and not verdict.refusal.excess.is_over_a_cap:
+            self._is_any_over_the_servers_limit = True
 
         count = verdict.count
         if not count:
@@ -155,14 +158,15 @@ class CheckOutput:
         over_the_cap = bins[-1].prompts
         if self._too_long > over_the_cap:
             others = self._too_long - over_the_cap
-            lines.append(f"Within the cap, but over another limit on length: {others}")
+            lines.append(f"{counted(others, 'request')} fit the cap, but not the server's limits.")
         lines.append(sizes.in_words(self._sizes))
         if self._inexact:
             lines.append(f"{self._inexact} of the counts are inexact.")
-        lines.append(
-            f"The smallest cap that admits everything is {self._least_cap}, "
-            "if the server takes that much."
-        )
+        if not self._is_any_over_the_servers_limit:
+            lines.append(
+                f"The smallest cap that admits everything is {self._least_cap}, "
+                "if the server takes that much."
+            )
         return lines
 
 

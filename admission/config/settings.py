@@ -201,7 +201,7 @@ class Settings(BaseSettings):
 
     default_max_tokens: Positive | None = _setting(None, "TOKENS", "Output limit where none is set")
     min_output_tokens: Positive | None = _setting(
-        None, "TOKENS", "Least output limit to write; below it the prompt is too long"
+        None, "TOKENS", "Tokens that a prompt must leave for its answer"
     )
     excess_max_tokens: Literal["refuse", "clamp"] | None = _setting(
         None,

@@ -48,8 +48,8 @@ _ADVICE = {
     Place.SUFFIX: "Use a model and a route that fill in the middle, or leave it out",
     Place.INSTRUCTION: "Put it in the query",
     Place.TOOLS: (
-        "Use a model whose template prints tools, and put any text that it still leaves out "
-        "in the description of a plain function"
+        "Use a model whose chat template shows tools. If yours shows all but this text, move it "
+        "into the `description` of a tool of the type `function`"
     ),
     Place.TOOL_CALLS: "Use a model whose template prints every past tool call",
     Place.SCHEMA: (

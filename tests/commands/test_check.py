@@ -105,7 +105,7 @@ def test_refused_and_bad_lines_are_reported_by_number_and_the_rest_go_on(check):
 
 def test_the_histogram_says_when_another_limit_is_the_tighter(check):
     done = check(jsonl(completion(words(60)), completion(words(101))), "--max-model-len", 50)
-    assert "Within the cap, but over another limit on length: 1\n" in done.stdout
+    assert "1 request fit the cap, but not the server's limits.\n" in done.stdout
 
 
 def test_verdicts_keep_the_files_order_whatever_order_they_finish_in(check):

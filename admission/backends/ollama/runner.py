@@ -21,6 +21,9 @@ _TRUE_SIZE = re.compile(r'(?:n_prompt_tokens\\?":\s*|input (?:length )?\()(\d+)'
 _CLIENTS_MISTAKE = re.compile(
     r"must be of (?:type|an array)|^template: |invalid format|not support|image"
 )
+_ADVICE_ON_TOOLS = (
+    "(Use a model whose template prints tools, or make one with a TEMPLATE that uses .Tools.)"
+)
 
 
 class TooLong(Exception):
@@ -96,4 +99,7 @@ class Runner:
             loading = await self.send(path, b"{}")
             if loading.status == 500:
                 return count_failed(f"the model does not load: {loading.complaint[:500]}")
-        return self.models.calls.blame(path, answer, self.caller)
+        refusal = self.models.calls.blame(path, answer, self.caller)
+        if complaint.endswith("does not support tools"):
+            refusal.add_advice(_ADVICE_ON_TOOLS)
+        return refusal

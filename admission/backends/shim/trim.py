@@ -62,7 +62,10 @@ async def refusal_if_it_would_cut(
     if needed <= most_context:
         return None
     with_images = f", {set_aside} of them set aside for images" if set_aside else ""
-    detail = f"the shim puts it at {needed} tokens{with_images}, over its {most_context}"
+    detail = (
+        f"the shim's own estimate of it is {needed} tokens{with_images}, "
+        f"over the shim's limit of {most_context}"
+    )
     return overflow(most_context, Excess(needed - most_context, detail), "input", _FOR_A_PROMPT)
 
 

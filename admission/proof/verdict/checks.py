@@ -118,13 +118,16 @@ def _records(evidence: Evidence) -> _Result:
         reasons = listed(f"{count:,} {FATES_IN_WORDS[fate]}" for fate, count in fates.items())
         if len(evidence.models) > 1:
             reasons += f" for {_names(dict.fromkeys(str(row.model) for row in failures))}"
-        return Status.FAILED, f"{whole}, with {reasons}."
+        return Status.FAILED, f"{whole}: {reasons}."
     if any(row.outcome is Fate.IN_CHUNKS for row in comparison.rows):
         why = "the others were embedded in chunks, of which only the first and the last are found"
         return Status.NOT_CHECKED, f"{whole}, and {why}."
     if comparison.is_by_search:
         proved = _names(sorted(comparison.fields)) or "the records"
-        return Status.PASSED, f"{whole}, which proves {proved}, and no instructions or examples."
+        return (
+            Status.PASSED,
+            f"{whole}, which proves {proved}. Any text around that was not compared.",
+        )
     return Status.PASSED, f"{whole}, with all that their prompts hold."
 
 

@@ -26,7 +26,8 @@ def lines(report: Report) -> list[str]:
 def _lines(report: Report) -> Iterator[str]:
     for settings in report.ledger.settings:
         yield describe_settings(settings)
-    yield f"The ledger holds {counted(report.ledger.requests, 'request')}. The prompts were:"
+    requests = counted(report.ledger.requests, "request")
+    yield f"The ledger holds {requests}. The prompts for the models under test were:"
     for outcome, prompts in report.tally.items():
         if prompts or outcome is Outcome.WHOLE:
             yield f"{prompts:>11,}  {OUTCOMES_IN_WORDS[outcome]}"

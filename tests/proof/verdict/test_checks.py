@@ -43,7 +43,7 @@ def test_a_whole_run_passes_every_check(data):
         (
             "records",
             "passed",
-            "2 of 2 records arrived whole, which proves `q`, and no instructions or examples.",
+            "2 of 2 records arrived whole, which proves `q`. Any text around that was not compared.",
         ),
         ("answers", "passed", "No answer stopped at a limit that the client did not set."),
     ]
@@ -149,7 +149,7 @@ def test_each_model_must_be_whole_unless_some_are_named(data):
         "passed: Each of `m` and `n` must be whole, unless --model names those under test."
     )
     assert check(report, "records") == (
-        "failed: 1 of 2 records arrived whole, with 1 arrived in part for `n`."
+        "failed: 1 of 2 records arrived whole: 1 arrived in part for `n`."
     )
     assert "  b, for n: arrived in part (58%)" in terminal.lines(report)
     assert report_on(leg, models=["m"]).is_whole
@@ -242,7 +242,7 @@ def test_each_fate_is_told_apart(data_of):
     }
     assert [row.tokens for row in report.comparison.rows] == [1, 1, 1, None, None, 1]
     assert check(report, "records") == (
-        "failed: 1 of 6 records arrived whole, with 1 arrived in part, 1 refused, "
+        "failed: 1 of 6 records arrived whole: 1 arrived in part, 1 refused, "
         "1 sent, but not read whole, 1 never sent and 1 too short to tell."
     )
 
