@@ -49,7 +49,7 @@ def _memory(slow: Server) -> Iterator[Row]:
     padded = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "user": "u" * 10**6})
     mixes = {
         "500 chats of 0.9 MB, each with one emoji": [with_emoji(900_000)] * 500,
-        "8 chats of 60 MB with an emoji, and 40 of 1.4 million empty lists": [
+        "8 chats of 60 MB with an emoji, and 40 chats that each hold 1.4 million empty lists": [
             *[with_emoji(60_000_000)] * 8,
             *[tiny_parts] * 40,
         ],
@@ -65,7 +65,7 @@ def _memory(slow: Server) -> Iterator[Row]:
             peak = server.peak_megabytes()
         yield [
             f"{name}, while the server is slow",
-            f"{peak:,.0f} MB at the peak; {len(bodies) - statuses[503]} were taken",
+            f"{peak:,.0f} MB at the peak; {statuses[503]} got 503",
         ]
 
 
@@ -85,7 +85,7 @@ def _unfinished_heads(instant: Server) -> Row:
                 sock.sendall(b"POST / HTTP/1.1\r\n" + fields)
         peak = server.peak_megabytes()
     return [
-        "30 heads of 16 MB that never end",
+        "30 requests that each send 16 MB of headers",
         f"{peak:.0f} MB at the peak",
     ]
 
@@ -116,9 +116,9 @@ def _abandoned(instant: Server, writer: Writer) -> Row:
         time.sleep(3)
         spent = server.processor_seconds() - before
     return [
-        "40 slow counts of 10 MB, whose clients leave",
-        f"a 20 kB chat took up to {slowest * 1000:.0f} ms beside {waiting:.0f} of them; "
-        f"{spent:.2f} s of work followed their leaving",
+        "40 requests of 10 MB that are slow to count, and whose clients then leave",
+        f"A 20 kB chat beside {waiting:.0f} of them takes up to {slowest * 1000:.0f} ms; "
+        f"their work stops within {spent:.2f} s",
     ]
 
 
@@ -145,8 +145,8 @@ def _slow_reader(instant: Server) -> Row:
             time.sleep(0.1)
         whole, cut = taken + _rest(steady) == size, _rest(idle) < size
     return [
-        f"For {seconds:.0f} s, one client takes 1 kB a second of its reply and another nothing",
-        f"the first is {'served' if whole else 'reset'}; the second {'reset' if cut else 'served'}",
+        f"One client reads 1 kB a second for {seconds:.0f} s, and another reads nothing",
+        f"The first is {'served' if whole else 'reset'}; the second {'reset' if cut else 'served'}",
     ]
 
 

@@ -16,6 +16,7 @@ import pytest
 from tests.support import gguf
 from tests.support.requests import CHAT
 from tests.support.servers import words
+from tests.test_docs import blocks
 
 OLLAMA, CONTEXT = "0.24.0", 128
 ASK = "Name three fruits."
@@ -157,6 +158,11 @@ CASES = {
         r"Use a model whose template prints tool results",
         lambda attempt, found: attempt.with_fields(model="roomy"),
     ),
+    "a model that takes no tools": (
+        Attempt({"model": "toolless", "tools": CLOCK}),
+        r"make one with a TEMPLATE that uses \.Tools",
+        lambda attempt, found: attempt.with_fields(model="manual"),
+    ),
     "item_reference": (
         Attempt(
             ROOMY | {"input": [HISTORY[0], {"type": "item_reference", "id": "m"}, HISTORY[2]]},
@@ -203,6 +209,10 @@ def ollama():
     with gguf.ollama(OLLAMA, CONTEXT) as server:
         gguf.create(server, "either", gguf.weights(), template=EITHER, num_ctx=1024)
         gguf.create(server, "roomy", gguf.weights(), template=gguf.PRINTS_ALL, num_ctx=1024)
+        gguf.create(server, "toolless", gguf.weights(), template="{{ .Prompt }}")
+        (modelfile,) = blocks("refusals", "dockerfile")
+        manuals_template = modelfile.split('"""')[1]
+        gguf.create(server, "manual", gguf.weights(), template=manuals_template, num_ctx=1024)
         yield server
 
 

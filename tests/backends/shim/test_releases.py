@@ -60,7 +60,9 @@ async def test_a_refusal_whose_numbers_seem_to_fit_says_why(serve, start):
     proxy = await serve(start.shim(start.vllm(700), latest_shim))
     error = (await proxy.post(SYSTEM_ONE, decision(words(560), images=[IMAGE[:40]]))).json["error"]
     assert "seat limit" not in error
-    assert error.endswith("102 of them set aside for images, over its 684; refused, not trimmed")
+    assert error.endswith(
+        "102 of them set aside for images, over the shim's limit of 684; refused, not trimmed"
+    )
 
 
 async def test_too_many_images_are_refused_by_number(seeing):

@@ -43,7 +43,8 @@ def test_a_whole_run_passes_every_check(data):
         (
             "records",
             "passed",
-            "2 of 2 records arrived whole, which proves `q`. Any text around that was not compared.",
+            "2 of 2 records arrived whole, which proves `q`. "
+            "Any text around that was not compared.",
         ),
         ("answers", "passed", "No answer stopped at a limit that the client did not set."),
     ]
