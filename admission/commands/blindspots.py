@@ -100,8 +100,7 @@ async def why_no_tools(gate: Gate, model: JsonObject) -> str | None:
     """The server's reason, if it rejects a chat that has tools."""
     verdict = await judge_sample(gate, CHAT, model | _WITH_TOOLS)
     if verdict.refusal and verdict.refusal.code is Code.INVALID_REQUEST:
-        advice = "Choose a model whose chat template takes them."
-        return f"the server rejects them: {verdict.refusal.message.rstrip('.')}. {advice}"
+        return f"the server rejects them: {verdict.refusal.message}"
     return None
 
 

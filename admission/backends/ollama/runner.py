@@ -22,7 +22,7 @@ _CLIENTS_MISTAKE = re.compile(
     r"must be of (?:type|an array)|^template: |invalid format|not support|image"
 )
 _ADVICE_ON_TOOLS = (
-    "(Use a model whose template prints tools, or make one with a TEMPLATE that uses .Tools.)"
+    "Choose a model whose template shows tools, or make one with a TEMPLATE that uses .Tools."
 )
 
 
@@ -99,7 +99,6 @@ class Runner:
             loading = await self.send(path, b"{}")
             if loading.status == 500:
                 return count_failed(f"the model does not load: {loading.complaint[:500]}")
-        refusal = self.models.calls.blame(path, answer, self.caller)
         if complaint.endswith("does not support tools"):
-            refusal.add_advice(_ADVICE_ON_TOOLS)
-        return refusal
+            return invalid(f"{complaint}. {_ADVICE_ON_TOOLS}", "tools")
+        return self.models.calls.blame(path, answer, self.caller)
