@@ -17,9 +17,12 @@ def logged(proxy, reply):
     return line
 
 
-def check_counts_equal_bills(proxy, path, spell, streams=True):
+def check_counts_equal_bills(proxy, path, spell, streams=True, is_shown=True):
+    """On a release whose copies have not been shown right, the usage must first confirm them."""
     for index, body in enumerate(Conversations(6).each(spell)):
         options = {"stream": bool(index % 2), "stream_options": {"include_usage": True}}
+        if not is_shown:
+            logged(proxy, proxy.post(path, body))
         reply = proxy.post(path, body | options if streams else body)
         assert (reply.status, reply.headers["X-Admission-Exact"]) == (200, None), reply.body
         assert logged(proxy, reply)["billed_tokens"] == reply.total, body

@@ -75,7 +75,9 @@ def test_the_count_is_the_bill(proxy, ollama, path, spelling):
         assert ollama.post(path, {}).status == 404
         assert proxy.post(path, chat(input="Hi")).code == "uncountable"
     else:
-        check_counts_equal_bills(proxy, path, spelling)
+        is_a_copy = path in (CHAT, "/v1/responses", "/v1/messages")
+        is_shown = not is_a_copy or ollama.get("/api/version").json["version"] == "0.24.0"
+        check_counts_equal_bills(proxy, path, spelling, is_shown=is_shown)
 
 
 def test_old_messages_are_dropped_without_the_proxy_and_refused_with_it(proxy, ollama):
