@@ -129,8 +129,8 @@ class ServerCounter(Counter):
                 lengths[index] = answer
                 continue
             estimate = await self._estimate(query, answer.at_least, caller)
-            if estimate is None:
-                return Count.lower_bound(answer.at_least, index)
+            if isinstance(estimate, TooLongToCount):
+                return Count.lower_bound(estimate.at_least, index)
             lengths[index] = estimate
             is_estimate = True
 
@@ -152,21 +152,21 @@ class ServerCounter(Counter):
         except TooLongToCount as stopped:
             return stopped.with_traceback(None)  # a traceback would hold the query
 
-    async def _estimate(self, query: Query, at_least: int, caller: Caller) -> int | None:
-        """Find the size of a prompt that its own route would not count, if that can be done."""
+    async def _estimate(self, query: Query, at_least: int, caller: Caller) -> int | TooLongToCount:
+        """Find the size of a prompt that its own route would not count, or else a lower bound."""
         if query.route != TOKENIZE:
             query = await self.remote.for_tokenize(query, caller)
             answer = await self._ask_length(caller, query)
             if isinstance(answer, int):
                 return max(answer, at_least)
-            at_least = answer.at_least
+            at_least = max(answer.at_least, at_least)
         # Counting in pieces is costly, so it is only for a caller that needs the size.
         if caller.count_limit != UNLIMITED:
-            return None
+            return TooLongToCount(at_least)
         try:
             return max(await self.remote.length_in_pieces(query, caller, at_least), at_least)
         except TooLongToCount:
-            return None
+            return TooLongToCount(at_least)
 
     async def _encode(self, caller: Caller, texts: Sequence[str]) -> list[list[int]]:
         if trust := self._trust_for(caller):
