@@ -41,7 +41,7 @@ def responses_input(body: JsonObject) -> list[JsonObject]:
     items = body.get("input")
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
-    if items == []:
+    if items in ([], {}):  # vLLM takes either for no items
         return []
     items = objects(items, "input")
     if any(item.get("type") == "item_reference" for item in items):

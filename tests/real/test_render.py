@@ -123,11 +123,15 @@ def test_the_recorded_sizes_of_agents_requests(rendering, path, body, tokens):
     assert rendered_length(rendering, path, body) == tokens
 
 
-def test_a_custom_tool_is_counted_by_an_upper_bound(rendering, proxies):
-    body = {"model": "smol", "input": "Hi", "tools": [{"type": "custom", "name": "shell"}]}
-    found = verdict(proxies[0], RESPONSES, body)
-    assert not found["exact"]
-    assert 0 <= found["total_tokens"] - rendered_length(rendering, RESPONSES, body) <= 8
+def test_a_custom_tool_is_counted_by_the_server_itself(rendering, proxies):
+    """The proxy's copy has other words for it than vLLM, so /render is asked."""
+    body = {"model": "smol", "input": "Hi", "tools": [{"type": "custom", "name": "patch"}]}
+    for proxy in proxies:
+        found = verdict(proxy, RESPONSES, body)
+        assert (found["total_tokens"], found["exact"]) == (
+            rendered_length(rendering, RESPONSES, body),
+            True,
+        )
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
