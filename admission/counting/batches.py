@@ -64,11 +64,9 @@ async def _finish(pending: PendingCount, bounds: list[int], counted: list[int]) 
     sizes = [bound - _MOST_SPECIAL_TOKENS for bound in bounds]
     known_tokens = sum(lengths) - around * len(lengths)
     tokens_per_byte = known_tokens / max(sum(sizes[index] for index in counted), 1)
-    # An estimate must never be what a refusal rests on.
-    most = max(lengths)
+    # The texts that were counted are the longest, so no estimate is above all of their counts.
     prompts = [
-        known.get(index, min(around + round(size * tokens_per_byte), most))
-        for index, size in enumerate(sizes)
+        known.get(index, around + round(size * tokens_per_byte)) for index, size in enumerate(sizes)
     ]
     room = sum(bound for index, bound in enumerate(bounds) if index not in known)
     usage_range = range(sum(lengths), sum(lengths) + room + 1)

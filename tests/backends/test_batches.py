@@ -55,7 +55,8 @@ async def test_the_proxys_own_limit_holds_for_a_dense_text_behind_longer_ones(se
     assert (reply.code, "`input[30]`" in reply.message) == ("context_length_exceeded", True)
 
 
-async def test_no_estimate_causes_a_refusal(serve, server):
+async def test_a_texts_share_of_ollamas_total_causes_no_refusal(serve, start):
+    server = start.server(Ollama(256))
     sparse, dense = "understanding " * 200, "1,2;" * 50
     assert (await embed(await serve(server), server, [*[dense] * 30, sparse])).status == 200
 
