@@ -32,7 +32,8 @@ def pooling(request):
 
 @pytest.fixture(scope="module")
 def proxy(shared, pooling):
-    return shared.proxy(pooling)
+    # A model with no template for it never reads an instruction.
+    return shared.proxy(pooling, "--allow-unread", "instruction")
 
 
 def billed(reply):
