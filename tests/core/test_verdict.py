@@ -1,7 +1,9 @@
 """A verdict's summary, and the refusal of unread text."""
 
+import pytest
+
 from admission.core.count import Basis, Count
-from admission.core.errors import Code, Excess, overflow
+from admission.core.errors import Code, Excess, Refusal, overflow
 from admission.core.output import OutputLimit
 from admission.core.unread import Place, Unread, check_unread, places
 from admission.core.verdict import Verdict
@@ -59,3 +61,14 @@ def test_a_place_with_no_advice_of_its_own_gets_the_usual():
         "go unread. Put the text in the `content` of the last user message, as one string. To"
         in message
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "is_at_the_start"),
+    [("messages[0]", True), ("system[1]", True), ("instructions", True), ("messages[2]", False)],
+)
+def test_a_system_message_is_not_advised_to_go_where_it_is(path, is_at_the_start):
+    with pytest.raises(Refusal) as raised:
+        check_unread([Unread(Place.SYSTEM, path, is_loss=True)], ())
+    assert "unread. Put the text in a user message" in raised.value.message
+    assert ("at the start" in raised.value.message) is not is_at_the_start

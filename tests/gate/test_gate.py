@@ -9,6 +9,7 @@ from admission.apis.common import HELPERS, MESSAGES
 from admission.apis.fingerprint import fingerprints, of_bytes
 from admission.core import jsonbody
 from admission.core.count import Basis, Count, Slack
+from admission.core.doubt import Doubt
 from admission.core.endpoint import Cuts, PendingCount
 from admission.core.errors import Code, Refusal, count_failed, invalid, not_ready
 from admission.core.inputs import Truncation
@@ -424,3 +425,35 @@ async def test_the_settings_reach_the_client_and_the_router(gate_with, endpoint)
     gate.watch.apply(Lost("it is down"))
     assert gate.route("GET", "/page", has_body=False).barrier is None
     assert gate.route("GET", "/page").barrier.code is Code.NOT_READY
+
+
+@pytest.mark.parametrize("holder", ["job", "measured"])
+async def test_a_count_in_doubt_is_inexact(judge, endpoint, holder):
+    setattr(endpoint, holder, {"doubt": Doubt("a form", Slack(below=1, above=2))})
+    assert (await judge(chat_of(9))).count.usage_range == range(8, 12)
+
+
+@pytest.mark.parametrize(
+    ("fields", "only_scores"),
+    [
+        ({"max_tokens": 0, "logprobs": 0}, True),
+        ({"max_completion_tokens": 1, "logprobs": True}, True),
+        ({"max_tokens": 1, "prompt_logprobs": 1}, True),
+        ({"max_tokens": 2, "logprobs": True}, False),
+        ({"max_tokens": 1, "logprobs": False}, False),
+        ({"max_tokens": 1}, False),
+    ],
+)
+async def test_a_request_that_only_scores_is_told_apart(gate_with, endpoint, fields, only_scores):
+    request = request_of(chat_of(**fields), needs_fingerprints=True)
+    assert (await (await gate_with()).parse(endpoint.route(), request)).only_scores is only_scores
+
+
+@pytest.mark.parametrize(
+    ("named", "served", "model"), [("m", "ab", "m"), (None, "a", "a"), (None, "ab", None)]
+)
+async def test_a_request_that_names_no_model_is_for_the_only_one(
+    gate_with, endpoint, named, served, model
+):
+    route = endpoint.route(models=dict.fromkeys(served, 100))
+    assert (await (await gate_with()).parse(route, request_of(chat_of(model=named)))).model == model

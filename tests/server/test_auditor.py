@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from admission.core.count import Basis, Count
+from admission.core.count import NO_SLACK, Basis, Count
+from admission.core.doubt import Doubt
 from admission.core.endpoint import Cuts
 from admission.core.errors import Code, Refusal, invalid
 from admission.core.verdict import Verdict
@@ -172,3 +173,19 @@ async def test_with_the_body_gone_the_usage_decides_against_a_local_count(audit)
     case.request = replace(case.request, body=b"")
     assert (await case.refusal()).code is Code.COUNT_MISMATCH
     assert case.given_up == ["it counted 50 tokens where the server reported 40"]
+
+
+@pytest.mark.parametrize(
+    ("count", "usage", "is_confirmed", "is_disproved"),
+    [(BY_THE_SERVER, 50, True, False), (BY_THE_SERVER, 49, False, True), (LOCAL, 49, False, False)],
+)
+async def test_the_usage_confirms_a_form_or_puts_its_api_in_doubt(
+    audit, count, usage, is_confirmed, is_disproved
+):
+    case = await audit(replace(count, doubted_form="a form"), usage)
+    identity = case.endpoint.identity
+    case.exchange.verdict = replace(case.exchange.verdict, identity=identity)
+    await case.after_passing()
+    confirmations = identity.confirmations
+    assert confirmations.settle(count, Doubt("a form", NO_SLACK)).exact is is_confirmed
+    assert (case.route.api.name in confirmations.disproved_apis) is is_disproved

@@ -2,13 +2,14 @@
 
 import json
 import random
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
 from admission.proof.verdict import terminal
 from admission.proof.verdict.page import page
-from tests.support.ledgers import Data, Leg, report_on
+from admission.proof.verdict.rows import compare
+from tests.support.ledgers import Data, Leg, ledger_of, report_on
 
 A, B, C, D = (random.Random(seed).randbytes(60).hex() for seed in range(4))
 STOPPED = {"stopped": [0], "stopped_by": "client"}
@@ -355,3 +356,17 @@ def test_the_terminal_lists_at_most_twenty_records_and_no_empty_bin(data_of):
     assert sum("never sent whole" in line for line in lines if line.startswith("  ")) == 20
     assert "  and 5 more, which --html and --json list" in lines
     assert sum("up to" in line for line in lines) == 2
+
+
+def test_samples_that_name_a_model_are_due_from_that_model_alone(data_of):
+    ledger = ledger_of(Leg().send(A, model="m").send(B, model="n").send(C, model="n").finish())
+
+    def samples(text, model, full_size):
+        (data_set,) = data_of({"q": text}, name=model, template="{q}").read_for(ledger)
+        return replace(data_set, model=model, full_size=full_size)
+
+    data_sets = [samples(D, "not under test", 9), samples(A, "m", 3), samples(B, "n", 5)]
+    comparison = compare(ledger, data_sets, ["n", "m"])
+    assert [(row.model, row.outcome) for row in comparison.rows] == [("m", "whole"), ("n", "whole")]
+    assert (comparison.left_out_records, comparison.unmatched_prompts) == (6, 1)
+    assert comparison.digests == {data_set.name: data_set.sha256 for data_set in data_sets[1:]}
