@@ -119,7 +119,12 @@ def _latency(ms: dict[str, float]) -> Iterator[Row]:
     decision, serial = "A decision of 30,000 tokens and 8 questions", "a call for each question"
     yield compared(decision, ms["remote"], serial, ms["serial"])
     yield compared("The same, `--tokenizer`", ms["local"], serial, ms["serial"])
-    yield compared("The same with 32 questions", ms["remote 32"], "8 questions", ms["remote"])
+    yield compared(
+        "The same with 32 questions and no `--tokenizer`",
+        ms["remote 32"],
+        "8 questions",
+        ms["remote"],
+    )
     one_call = "one `/tokenize` call"
     yield compared(
         "A chat of 30,000 tokens, `--tokenizer`", ms["local chat"], one_call, ms["one call"]
