@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from admission.apis.decisiontexts import is_text_field, place_at
-from admission.apis.texts import Path, spelled
+from admission.apis.texts import Path, spelled, values_in
 from admission.core.jsonbody import JsonObject, parse_object
 from admission.core.unread import Unread
 
@@ -48,7 +48,7 @@ def parse_decision(raw: bytes) -> DecisionBody:
     body = parse_object(raw, make_object)
     if not has_repeats:
         return DecisionBody(body, lost=())
-    paths = filter(is_text_field, _repeats_in(body, ()))
+    paths = filter(is_text_field, _repeats_in(body))
     lost = [Unread(place_at(path), spelled(path), True, _ADVICE) for path in paths]
     return DecisionBody(body, lost)
 
@@ -58,13 +58,8 @@ def lost_in_parsing(body: JsonObject) -> list[Unread]:
     return body.lost if isinstance(body, DecisionBody) else []
 
 
-def _repeats_in(value: Any, path: Path) -> Iterator[Path]:
-    if isinstance(value, _WithRepeats):
-        for key in value.repeated_keys:
-            yield (*path, key)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _repeats_in(item, (*path, key))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _repeats_in(item, (*path, index))
+def _repeats_in(body: JsonObject) -> Iterator[Path]:
+    for path, value in values_in(body, ()):
+        if isinstance(value, _WithRepeats):
+            for key in value.repeated_keys:
+                yield (*path, key)

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from admission.apis import images
-from admission.apis.texts import Path, is_id, marker, markers_in, spelled
+from admission.apis.texts import Path, is_id, marker, markers_in, spelled, values_in
 from admission.core.jsonbody import JsonObject
 from admission.core.unread import Place, Unread
 
@@ -83,14 +83,9 @@ def place_at(path: Path) -> Place:
 
 def images_in_the_state(state: Any, path: Path) -> Iterator[Path]:
     """Find the data URIs in a state, for a server that would print them as text."""
-    if isinstance(state, dict):
-        for key, value in state.items():
-            yield from images_in_the_state(value, (*path, key))
-    elif isinstance(state, list):
-        for index, value in enumerate(state):
-            yield from images_in_the_state(value, (*path, index))
-    elif isinstance(state, str) and images.is_data_uri(state):
-        yield path
+    for inner_path, value in values_in(state, path):
+        if isinstance(value, str) and images.is_data_uri(value):
+            yield inner_path
 
 
 class MarkedDecision:

@@ -8,7 +8,7 @@ template looks for, such as roles and the link between a call and its result, an
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -249,6 +249,17 @@ def spelled(path: Path) -> str:
     for step in steps:
         text += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
     return text[:200]
+
+
+def values_in(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Give a value and all that it holds, each after its path."""
+    yield path, value
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from values_in(item, (*path, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from values_in(item, (*path, index))
 
 
 def is_id(key: str) -> bool:
