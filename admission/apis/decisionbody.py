@@ -7,8 +7,8 @@ show that, since the earlier one is gone before any code sees the request.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from admission.apis.decisiontexts import is_text_field, place_at
-from admission.apis.texts import Path, spelled, values_in
+from admission.apis.decisiontexts import is_text_field, lost_text
+from admission.apis.texts import Path, values_in
 from admission.core.jsonbody import JsonObject, parse_object
 from admission.core.unread import Unread
 
@@ -49,7 +49,7 @@ def parse_decision(raw: bytes) -> DecisionBody:
     if not has_repeats:
         return DecisionBody(body, lost=())
     paths = filter(is_text_field, _repeats_in(body))
-    lost = [Unread(place_at(path), spelled(path), True, _ADVICE) for path in paths]
+    lost = [lost_text(path, _ADVICE) for path in paths]
     return DecisionBody(body, lost)
 
 

@@ -46,11 +46,12 @@ _IMAGE_PART_KEYS = ("image", "image_url")
 _REQUEST_KEYS = ("state", "questions", "images")
 _QUESTION_KEYS = ("instructions", "criteria")
 _YES_OR_NO_KEYS = ("true", "false")
+UNREAD_FIELD_ADVICE = "Put it in the `state`, or in a question's `instructions`"
 _ADVICE = {
     Place.STATE: "Give each image a key of its own, and ask a question that reads the state's text",
     Place.QUESTIONS: "Put it in the question's `instructions`, or in the `criteria` of its type",
     Place.IMAGES: "Send images in `images`, to a server that reads them, and one for each box",
-    Place.OTHER: "Put it in the `state`, or in a question's `instructions`",
+    Place.OTHER: UNREAD_FIELD_ADVICE,
 }
 _WORDS_AFTER_AN_IMAGE = "The words after its image are decoded with it, so give them their own key"
 
@@ -81,6 +82,11 @@ def place_at(path: Path) -> Place:
     return Place.IMAGES if "image" in field else Place.OTHER
 
 
+def lost_text(path: Path, advice: str) -> Unread:
+    """Describe a text of a decision that would never reach the model."""
+    return Unread(place_at(path), spelled(path), is_loss=True, advice=advice)
+
+
 def images_in_the_state(state: Any, path: Path) -> Iterator[Path]:
     """Find the data URIs in a state, for a server that would print them as text."""
     for inner_path, value in values_in(state, path):
@@ -105,10 +111,7 @@ class MarkedDecision:
     def unread(self, rendered: str, images_shown: Collection[str]) -> list[Unread]:
         """List what is missing from the copy's prompts, given their text and their images."""
         shown = {*markers_in(rendered), *images_shown}
-        unread = [
-            Unread(place_at(path), spelled(path), True, _WORDS_AFTER_AN_IMAGE)
-            for path in self._words_after_images
-        ]
+        unread = [lost_text(path, _WORDS_AFTER_AN_IMAGE) for path in self._words_after_images]
         return unread + [self._as_unread(mark) for mark in self._marks if mark.marker not in shown]
 
     def _copy(self, value: Any, path: Path, is_image_field: bool) -> Any:
@@ -175,7 +178,7 @@ class MarkedDecision:
         advice = _ADVICE[place]
         if meant := self._key_that_was_meant(mark.path):
             advice = f"Did you mean `{meant}`? {advice}"
-        return Unread(place, spelled(mark.path), True, advice)
+        return Unread(place, spelled(mark.path), is_loss=True, advice=advice)
 
     def _key_that_was_meant(self, path: Path) -> str | None:
         """Guess at the right spelling of the key under which a text went unread."""

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from admission.apis.decisionbody import DecisionBody, parse_decision
-from admission.apis.decisiontexts import is_text_field, place_at
-from admission.apis.texts import spelled
+from admission.apis.decisiontexts import is_text_field, lost_text
 from admission.backends.shim.rendering import Shim
 from admission.core.errors import Refusal, invalid
 from admission.core.jsonbody import JsonObject, check_structure, encode
-from admission.core.unread import Unread
 
 _ADVICE = "The shim reads one field of a form, so put this text in the JSON of the field `request`"
 
@@ -28,7 +26,7 @@ def parse_form(shim: Shim, raw: bytes, content_type: str) -> DecisionBody:
         if request is not None:
             lost += request.lost
         elif content.strip() and is_text_field((name,)):
-            lost.append(Unread(place_at((name,)), spelled((name,)), True, _ADVICE))
+            lost.append(lost_text((name,), _ADVICE))
     return DecisionBody(body, lost)
 
 

@@ -74,7 +74,7 @@ def _decision(body: JsonObject, state_field: str, state: Any) -> Decision:
     taken = (state_field, "questions", *media, *_PER_REQUEST_FIELDS)
     other_fields = {name: value for name, value in body.items() if name not in taken}
     images = [
-        Unread(Place.IMAGES, spelled(path), True, _IMAGE_ADVICE)
+        Unread(Place.IMAGES, spelled(path), is_loss=True, advice=_IMAGE_ADVICE)
         for path in images_in_the_state(state, (state_field,))
     ]
     unread = lost_in_parsing(body) + images

@@ -7,9 +7,8 @@ from typing import Any
 
 from admission.apis.common import CHAT
 from admission.apis.decisionbody import parse_decision
-from admission.apis.decisiontexts import place_at
+from admission.apis.decisiontexts import UNREAD_FIELD_ADVICE, lost_text
 from admission.apis.replies import usage_in
-from admission.apis.texts import spelled
 from admission.backends.vllm.deciding import Habits, learn_habits, tokens_beyond_the_stub
 from admission.backends.vllm.decisionreader import Decision
 from admission.backends.vllm.stubs import Stub, stub_of
@@ -29,7 +28,6 @@ from admission.runtime import workers
 
 # While it is counted, a state is held as written, and as sent to be tokenized.
 _COPIES = 2
-_UNREAD_FIELD_ADVICE = "Put it in the `state`, or in a question's `instructions`"
 
 
 class DecisionEndpoint(Endpoint[Decision]):
@@ -153,7 +151,7 @@ class _Asking:
             longer = {name: _lengthened(self.decision.other_fields[name])}
             if await self._usage(first, longer) == await self._usage(first):
                 path = (name,)
-                unread.append(Unread(place_at(path), spelled(path), True, _UNREAD_FIELD_ADVICE))
+                unread.append(lost_text(path, UNREAD_FIELD_ADVICE))
         return unread
 
     def _groups(self) -> dict[str, Any]:
