@@ -159,6 +159,11 @@ def uncountable(param: str, why: str) -> Refusal:
     return Refusal(Code.UNCOUNTABLE, f"`{param}` cannot be counted: {why}.", param=param)
 
 
+def unknown_item(kind: object) -> Refusal:
+    """Make the refusal for an item in the `input` of a Responses request, given its type."""
+    return uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
+
+
 def not_guarded(path: str, why: str = "") -> Refusal:
     """Make the refusal for a closed route. `why` is a sentence with a space after it."""
     return Refusal(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from admission.core.errors import uncountable
+from admission.core.errors import uncountable, unknown_item
 from admission.core.jsonbody import JsonObject
 
 _RESTATED_FIELDS = ("input", "instructions", "tools")
@@ -40,7 +40,7 @@ def _add(messages: list[JsonObject], item: JsonObject) -> None:
             messages.append({"role": "assistant"})
         _add_to_turn(messages[-1], item)
     else:
-        raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
+        raise unknown_item(kind)
 
 
 def _add_to_turn(turn: JsonObject, item: JsonObject) -> None:

@@ -16,7 +16,7 @@ from admission.backends.ollama.restating import (
     tool_call,
 )
 from admission.backends.probe import Version
-from admission.core.errors import uncountable
+from admission.core.errors import uncountable, unknown_item
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
 
@@ -80,7 +80,7 @@ def _add_item(messages: list[JsonObject], item: JsonObject, following: JsonObjec
         content = _content(item.get("output"))
         messages.append({"role": "tool", **content, "tool_call_id": item.get("call_id")})
     else:
-        raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
+        raise unknown_item(kind)
 
 
 def _answers(item: JsonObject, message: JsonObject) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from admission.apis.conversations import responses_input
 from admission.apis.reading import in_the_form_of, integer, objects
 from admission.core.count import Slack
-from admission.core.errors import invalid, uncountable
+from admission.core.errors import invalid, uncountable, unknown_item
 from admission.core.inputs import Truncation
 from admission.core.job import Job
 from admission.core.jsonbody import JsonObject
@@ -228,7 +228,7 @@ def _messages(instructions: Any, items: list[JsonObject]) -> list[JsonObject]:
         elif kind == "reasoning":
             _add_to_turn(messages, "reasoning", item.get("content") or item.get("summary"))
         elif kind != "message":
-            raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
+            raise unknown_item(kind)
         elif item["role"] == "assistant":
             _add_to_turn(messages, "content", item.get("content"))
         else:

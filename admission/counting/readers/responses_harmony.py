@@ -6,7 +6,7 @@ part of it. For other models, vLLM merges an assistant's items and reads only th
 
 from typing import Any
 
-from admission.core.errors import uncountable
+from admission.core.errors import unknown_item
 from admission.core.jsonbody import JsonObject
 
 
@@ -46,7 +46,7 @@ def _message(item: JsonObject) -> JsonObject:
     if kind == "function_call_output":
         content = _content(item["output"])
         return {"role": "tool", "tool_call_id": item["call_id"], "content": content}
-    raise uncountable("input", f"items of type {str(kind)[:50]!r} have no known rendering")
+    raise unknown_item(kind)
 
 
 def _content(content: Any) -> str | list[JsonObject]:
