@@ -1,7 +1,6 @@
 """The one HTTP client, set up to add nothing, hide nothing and never resend a POST by itself."""
 
 import asyncio
-import errno
 import ipaddress
 import time
 from collections.abc import Mapping
@@ -165,7 +164,7 @@ class FaultOnThisSide(Refusal):
 
 def connection_failure(where: str, error: Exception, patience: float) -> Refusal:
     """Name a failure by its kind alone: aiohttp's messages quote URLs and what the server sent."""
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+    if descriptors.have_run_out(error):
         return FaultOnThisSide(Code.OVERLOADED, descriptors.why_none_is_left())
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         flaw = getattr(error.certificate_error, "verify_message", "it is not valid")

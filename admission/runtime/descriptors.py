@@ -43,9 +43,14 @@ async def keep_watching() -> NoReturn:
             await asyncio.sleep(_SECONDS_BETWEEN_LINES)
 
 
+def have_run_out(error: Exception) -> bool:
+    """Whether an error says that this process, or the whole system, has no descriptor left."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def _is_none_left() -> bool:
     try:
         socket.socket().close()
     except OSError as error:
-        return error.errno in (errno.EMFILE, errno.ENFILE)
+        return have_run_out(error)
     return False
