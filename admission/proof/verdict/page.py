@@ -33,7 +33,7 @@ def page(report: Report, ledger_digests: dict[str, str]) -> str:
     rows = report.comparison.rows if report.comparison else []
     html = jinja.get_template("page.html").render(
         report=report,
-        rows=sorted(rows, key=lambda row: not (row.has_failed or row.stopped_unasked)),
+        rows=sorted(rows, key=lambda row: not row.is_spoilt),
         ledger_digests=ledger_digests,
         outcomes_in_words=OUTCOMES_IN_WORDS,
         sizes_in_words=sizes.in_words(report.sizes),

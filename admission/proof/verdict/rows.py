@@ -70,6 +70,11 @@ class Row:
     def has_failed(self) -> bool:
         return self.outcome not in (Fate.WHOLE, Fate.IN_CHUNKS)
 
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether it failed, or an answer to it stopped at a limit that the client did not set."""
+        return self.has_failed or self.stopped_unasked > 0
+
 
 @dataclass
 class Comparison:

@@ -38,7 +38,7 @@ def _lines(report: Report) -> Iterator[str]:
 
     rows = report.comparison.rows if report.comparison else []
     names_models = len(report.evidence.models) > 1
-    spoilt = [_describe(row, names_models) for row in rows if row.has_failed or row.stopped_unasked]
+    spoilt = [_describe(row, names_models) for row in rows if row.is_spoilt]
     refusals = [describe_refusal(refused) for refused in report.refusals]
     yield from _listing("Runs", report.each_run)
     yield from _listing("Missing lines", report.evidence.gaps)
