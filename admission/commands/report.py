@@ -38,10 +38,11 @@ async def report(
             warnings = reader.warnings
     evidence = Evidence.of(ledger, data_sets, [model_name(model) for model in models])
     findings = Report(evidence, warnings)
+    digests = digests_of(ledgers) if html or as_json else {}
     if html:
-        write(html, page(findings, digests_of(ledgers)))
+        write(html, page(findings, digests))
     if as_json:
-        print(json.dumps(findings.as_json(digests_of(ledgers))))
+        print(json.dumps(findings.as_json(digests)))
     else:
         print(*terminal.lines(findings), sep="\n")
     return 0 if findings.is_whole else 1

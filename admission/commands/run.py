@@ -82,10 +82,11 @@ async def run(settings: Settings, plan: Plan) -> int:
         say(_summary_for_an_agent(report, program, status))
     else:
         print("", *terminal.lines(report), sep="\n", flush=True)
+    digests = digests_of([str(ledger)]) if plan.html or plan.json else {}
     if plan.html:
-        write(plan.html, page(report, digests_of([str(ledger)])))
+        write(plan.html, page(report, digests))
     if plan.json:
-        write(plan.json, json.dumps(report.as_json(digests_of([str(ledger)]))) + "\n")
+        write(plan.json, json.dumps(report.as_json(digests)) + "\n")
     if settings.agent:
         return status
     return _exit_status(report, program, status)
