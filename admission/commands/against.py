@@ -118,12 +118,12 @@ class DataReader:
                     samples_seen.add(sample)
                     records.append(await self._sample_record(row))
                 continue
-            made = self._reading.record(number, row)
-            self._ignored.add(made)
+            request = self._reading.record(number, row)
+            self._ignored.add(request)
             record = Record(self._id_of(row, number))
-            if made.fault:
-                self._warn_of(name, number, made.fault)
-            elif form := await self._forms.of(made.body or {}, made.text_fields):
+            if request.fault:
+                self._warn_of(name, number, request.fault)
+            elif form := await self._forms.of(request.body or {}, request.text_fields):
                 record.forms.append(form)
             records.append(record)
         return records

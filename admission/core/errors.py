@@ -71,7 +71,7 @@ class Refusal(Exception):
     """An error of the proxy's own.
 
     The message of a client's mistake may quote the request, so it is never logged. Any other
-    message is logged, as `for_the_log`, so that must not.
+    message is logged as `for_the_log`, which must not quote the request.
     """
 
     def __init__(

@@ -34,15 +34,16 @@ def most_tokens_in(text: str) -> int:
 def count_batch(tokenizing: Tokenizing, prompts: Sequence[Prompt], caller: Caller) -> PendingCount:
     """Begin to count the prompts of a request to embed."""
     texts = [prompt for prompt in prompts if isinstance(prompt, Text)]
-    is_large = len(texts) == len(prompts) > MOST_COUNTED_SINGLY
+    has_only_texts = len(texts) == len(prompts)
+    is_large = has_only_texts and len(texts) > MOST_COUNTED_SINGLY
     if not is_large or caller.needs_true_size or tokenizing.counts_locally(caller):
         return tokenizing.count(prompts, caller)
 
     limit = min(caller.least_limit, tokenizing.window_of(caller.model).longest_input)
     bounds = [most_tokens_in(prompt.text) for prompt in texts]
     longest_first = sorted(range(len(texts)), key=bounds.__getitem__, reverse=True)
-    in_doubt = sum(bound > limit for bound in bounds)
-    counted = longest_first[: max(in_doubt, CALLS_AT_ONCE)]
+    in_doubt = [bound for bound in bounds if bound > limit]
+    counted = longest_first[: max(len(in_doubt), CALLS_AT_ONCE)]
     if len(counted) == len(texts):
         return tokenizing.count(prompts, caller)
     # One letter shows what the tokenizer puts around each text.
@@ -60,13 +61,14 @@ async def _finish(pending: PendingCount, bounds: list[int], counted: list[int]) 
 
     *lengths, of_one_letter = count.prompts
     known = dict(zip(counted, lengths, strict=True))
-    around = of_one_letter - 1
+    special_tokens = of_one_letter - 1
     sizes = [bound - _MOST_SPECIAL_TOKENS for bound in bounds]
-    known_tokens = sum(lengths) - around * len(lengths)
+    known_tokens = sum(lengths) - special_tokens * len(lengths)
     tokens_per_byte = known_tokens / max(sum(sizes[index] for index in counted), 1)
     # The texts that were counted are the longest, so no estimate is above all of their counts.
     prompts = [
-        known.get(index, around + round(size * tokens_per_byte)) for index, size in enumerate(sizes)
+        known.get(index, special_tokens + round(size * tokens_per_byte))
+        for index, size in enumerate(sizes)
     ]
     room = sum(bound for index, bound in enumerate(bounds) if index not in known)
     usage_range = range(sum(lengths), sum(lengths) + room + 1)

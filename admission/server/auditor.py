@@ -73,11 +73,13 @@ class Auditor:
     def _report_mismatch(self, exchange: Exchange) -> None:
         self._metrics.mismatches.labels(exchange.api.name).inc()
         counted = exchange.count.total
-        said = f"The server reported {exchange.usage} tokens for a request counted at {counted}."
+        sentence = (
+            f"The server reported {exchange.usage} tokens for a request counted at {counted}."
+        )
         log(
             "warning",
             "count_mismatch",
-            partial(timed, said),
+            partial(timed, sentence),
             id=exchange.id,
             counted=counted,
             billed=exchange.usage,

@@ -32,8 +32,10 @@ def _update_metrics(exchange: Exchange, metrics: Metrics, ended_at: float) -> No
         if exchange.verdict and exchange.verdict.output:
             metrics.output_limits.labels(route, model, exchange.verdict.output.action).inc()
     if exchange.written:
-        # An alert on an increase misses a series that first appears at 1, so this also adds 0.
-        metrics.output_cuts.labels(route, model).inc(exchange.hit_written_limit)
+        # An alert on an increase misses a series that first appears at 1, so this makes it at 0.
+        output_cuts = metrics.output_cuts.labels(route, model)
+        if exchange.hit_written_limit:
+            output_cuts.inc()
     if exchange.count_seconds is not None:
         metrics.count_seconds.labels(route, model).observe(exchange.count_seconds)
     if exchange.sent_at is not None:

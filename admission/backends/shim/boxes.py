@@ -83,7 +83,8 @@ class _Recorder:
         self, messages: list[JsonObject], max_tokens: int, max_pixels: int, **options: object
     ) -> tuple[str, int]:
         self._keep(messages, max_pixels, generates=True)
-        return _A_BOX if self._finds_a_box else "", 0
+        answer = _A_BOX if self._finds_a_box else ""
+        return answer, 0
 
     def label_logprobs_chat(
         self, messages: list[JsonObject], ids: list[int], max_pixels: int

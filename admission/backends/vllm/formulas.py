@@ -59,8 +59,8 @@ class Formula:
         documents = counted[query_count:]
         lengths = []
         for index, is_empty in enumerate(empty_documents):
-            around = 0 if is_empty else self.pair_tokens
-            lengths.append(queries[index % query_count] + documents[index] + around)
+            special_tokens = 0 if is_empty else self.pair_tokens
+            lengths.append(queries[index % query_count] + documents[index] + special_tokens)
         return lengths
 
     def _second_half(self, document: str) -> Text:

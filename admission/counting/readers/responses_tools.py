@@ -60,7 +60,8 @@ def has_newer_custom_tool(tools: list[JsonObject]) -> bool:
     for tool in tools:
         if tool["type"] == "custom" and (tool.get("defer_loading") is not None or _grammar(tool)):
             return True
-        if tool["type"] == "namespace" and any(one["type"] == "custom" for one in tool["tools"]):
+        members = tool["tools"] if tool["type"] == "namespace" else []
+        if any(member["type"] == "custom" for member in members):
             return True
     return False
 
@@ -161,8 +162,8 @@ def _functions(tools: list[JsonObject]) -> Iterator[JsonObject]:
 def _custom_as_function(tool: JsonObject) -> JsonObject:
     description = tool.get("description")
     if grammar := _grammar(tool):
-        told = _BEFORE_A_GRAMMAR.format(grammar["syntax"]) + grammar["definition"]
-        description = f"{description}\n\n{told}" if description else told
+        grammar_text = _BEFORE_A_GRAMMAR.format(grammar["syntax"]) + grammar["definition"]
+        description = f"{description}\n\n{grammar_text}" if description else grammar_text
     function = _function(tool["name"], description, _CUSTOM_SCHEMA)
     return function | {"defer_loading": tool.get("defer_loading")}
 

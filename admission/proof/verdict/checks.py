@@ -94,7 +94,8 @@ def _prompts(evidence: Evidence) -> _Result:
     excused = {Outcome.UNANSWERED}
     if evidence.is_a_union:
         excused.add(Outcome.REFUSED)
-    failures -= Counter(p.outcome for p in evidence.prompts_of_no_record() if p.outcome in excused)
+    of_no_record = [prompt.outcome for prompt in evidence.prompts_of_no_record()]
+    failures -= Counter(outcome for outcome in of_no_record if outcome in excused)
 
     whole = evidence.tally[Outcome.WHOLE]
     sentence = f"The server read {whole:,} of {counted(len(evidence.prompts), 'distinct prompt')}"

@@ -103,8 +103,8 @@ class Report:
     @property
     def confirmed(self) -> int:
         """How many of the whole prompts had a usage that agreed with their count."""
-        prompts = self.evidence.prompts
-        return sum(prompt.is_confirmed for prompt in prompts if prompt.outcome is Outcome.WHOLE)
+        whole = [prompt for prompt in self.evidence.prompts if prompt.outcome is Outcome.WHOLE]
+        return len([prompt for prompt in whole if prompt.is_confirmed])
 
     @property
     def stopped_by_proxy(self) -> int:
@@ -212,7 +212,9 @@ class Report:
             **{outcome.name.lower(): count for outcome, count in self.tally.items()},
             "confirmed": self.confirmed,
             "answers": sum(prompt.answers for prompt in prompts),
-            "hit_output_limit": sum(p.stopped_by_client + p.stopped_unasked for p in prompts),
+            "hit_output_limit": sum(
+                prompt.stopped_by_client + prompt.stopped_unasked for prompt in prompts
+            ),
             "hit_written_limit": self.stopped_by_proxy,
             "unread": self.unread,
             "refusals": [asdict(refused) for refused in self.refusals],

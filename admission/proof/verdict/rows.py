@@ -148,7 +148,8 @@ class _Matcher:
         for fingerprint, sighting in ledger.sightings.items():
             if fingerprint in self.prompts:
                 self._found_in[sighting.digest].append(fingerprint)
-        records = [record for one in data_sets if self.is_to_get(one) for record in one.records]
+        due_sets = [data_set for data_set in data_sets if self.is_to_get(data_set)]
+        records = [record for data_set in due_sets for record in data_set.records]
         self._copies = Counter(map(_key_of, records))
         self.due_fields = self._fields_due_of(records)
 
@@ -251,7 +252,9 @@ class _Matcher:
             if not sightings:
                 continue
             arrived = [
-                record.texts[index] for one in sightings for index in _whole_texts(record, one)
+                record.texts[index]
+                for sighting in sightings
+                for index in _whole_texts(record, sighting)
             ]
             due.update(text.field for text in arrived if text.size >= LONG_TEXT)
             with_the_field.update(_telling_fields(record.texts))

@@ -62,9 +62,9 @@ def on_their_own_scale(sizes: Counter[int], limit: int | None) -> list[Bin]:
 
 def drawn(bins: list[Bin]) -> list[str]:
     """Draw the bins that are not empty, one to a line."""
-    filled = [one for one in bins if one.prompts]
-    most = max(one.prompts for one in filled)
-    label_width = max(len(one.label) for one in filled)
+    filled = [size_bin for size_bin in bins if size_bin.prompts]
+    most = max(size_bin.prompts for size_bin in filled)
+    label_width = max(len(size_bin.label) for size_bin in filled)
     count_width = len(str(most))
     lines = []
     for label, prompts, _ in filled:

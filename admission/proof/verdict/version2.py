@@ -34,7 +34,7 @@ def comparison_stored_in(ledger: Ledger) -> Comparison | None:
                 raise BadSetting("the ledger's `command` line is damaged") from None
     if not stored:
         return None
-    worst = max(stored.values(), key=lambda one: (not one.records, len(one.failures)))
+    worst = max(stored.values(), key=_badness)
     has_other_runs = any(run.prompts and run.name not in stored for run in ledger.runs.values())
     if has_other_runs and worst.records and not worst.failures:
         return None  # it vouches only for its own run
@@ -51,3 +51,9 @@ def comparison_stored_in(ledger: Ledger) -> Comparison | None:
         unmatched_prompts=worst.unmatched,
         digests=worst.digests,
     )
+
+
+def _badness(comparison: _Stored) -> tuple[bool, int]:
+    """A comparison with no records is the worst, and then the one with the most failures."""
+    has_no_records = not comparison.records
+    return has_no_records, len(comparison.failures)
