@@ -37,14 +37,15 @@ def measure(writer: Writer) -> Iterator[Row]:
             for name, model, work in works:
                 rounds = _EMBEDDING_ROUNDS if work is _embed else 1
                 seconds: dict[Any, list[float]] = {server: [], Endpoint(front.url): []}
-                loads = []
+                loads = dict.fromkeys(seconds, 0)
                 for asked in [*seconds] * rounds:
                     _post(server, model, "/api/embed" if work is _embed else "/api/chat")
                     started, before = time.perf_counter(), gguf.loads(server)
                     work(partial(_post, asked, model), writer)
                     seconds[asked].append(time.perf_counter() - started)
-                    loads.append(gguf.loads(server) - before)
-                if loads[-1] > loads[-2]:
+                    loads[asked] += gguf.loads(server) - before
+                direct_loads, loads_through_the_proxy = loads.values()
+                if loads_through_the_proxy > direct_loads:
                     raise RuntimeError(f"{name}: the proxy made Ollama load the model more often")
                 direct, through = map(statistics.median, seconds.values())
                 yield compared(f"{name}, on Ollama {version}", through, "no proxy", direct, "s")
