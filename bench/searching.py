@@ -39,7 +39,7 @@ def measure(instant: Server, writer: Writer) -> tuple[Row, Row]:
             for count, server in servers.items():
                 body = chat("\n\n".join(chance.sample(records[:count], 5)))
                 searched, unsearched = (
-                    post(one, "/v1/chat/completions", body) for one in (server, plain)
+                    post(asked, "/v1/chat/completions", body) for asked in (server, plain)
                 )
                 added[count].append((searched - unsearched) * 1000)
         peak = servers[_MANY].peak_megabytes()

@@ -67,7 +67,7 @@ async def test_an_answer_that_stops_at_the_proxys_limit_is_noted_whatever_it_is_
     results = [
         one for one in map(json.loads, ledger.read_text().splitlines()) if one["type"] == "result"
     ]
-    assert [one.get("stopped_by") == "proxy" for one in results] == [False, True]
+    assert [result.get("stopped_by") == "proxy" for result in results] == [False, True]
 
 
 async def test_developer_becomes_system_only_where_that_gets_it_read(serve, start, vllm):

@@ -278,7 +278,7 @@ def test_every_file_of_samples_from_the_run_is_read_with_its_results(vllm, tmp_p
     def outputs(folder, prompts):
         time = "2026-01-01T10-00-00.5"
         samples = [
-            {"doc_id": n, "doc": {}, "arguments": [[one, {}]]} for n, one in enumerate(prompts)
+            {"doc_id": n, "doc": {}, "arguments": [[text, {}]]} for n, text in enumerate(prompts)
         ]
         results = {"model_name": "smol", "n-samples": {"quiz": {"original": 30, "effective": 2}}}
         (tmp_path / "made" / folder).mkdir(parents=True)

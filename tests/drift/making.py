@@ -61,8 +61,8 @@ class Maker:
             return self._choose(where, schema["enum"])[0]
         if options := schema.get("anyOf") or schema.get("oneOf"):
             if self._random.random() < 0.85:
-                options = [one for one in options if one.get("type") != "null"]
-            lists = [one for one in options if one.get("type") not in ("string", "null")]
+                options = [option for option in options if option.get("type") != "null"]
+            lists = [option for option in options if option.get("type") not in ("string", "null")]
             if lists and key in _LISTS_OF_A_REQUEST and depth == 1 and self._random.random() < 0.9:
                 options = lists  # a plain string is never rejected, and would soon be all there is
             option, label = self._choose(where, options)
@@ -89,11 +89,11 @@ class Maker:
         return self._string(key, where)
 
     def _object(self, schema, where, depth):
-        made = {}
+        fields = {}
         # Tools come early, so that a later name can be that of one.
         for key in sorted(schema["properties"], key=lambda key: key not in ("type", "tools")):
             # Which fields make sense depends on the type.
-            label = f"{where}.{made.get('type')}.{key}"
+            label = f"{where}.{fields.get('type')}.{key}"
             if depth == 0 and _LEFT_OUT.fullmatch(key):
                 continue
             if key not in schema.get("required", ()):
@@ -103,8 +103,8 @@ class Maker:
                 if self._random.random() > chance:
                     continue
                 self._choices.add(label)
-            made[key] = self._make(schema["properties"][key], key, label, depth + 1)
-        return made
+            fields[key] = self._make(schema["properties"][key], key, label, depth + 1)
+        return fields
 
     def _free_object(self, key):
         if key == "chat_template_kwargs":

@@ -43,7 +43,9 @@ def test_running_out_of_descriptors_is_logged_and_not_blamed_on_the_server(start
             sock.sendall(raw_post())
         replies = [read_reply(sock) for sock in socks[:20]]
         assert {reply.status for reply in replies} - {200} == {503}
-    failed = eventually(lambda: [one for one in proxy.events("request") if one["status"] == 503])
+    failed = eventually(
+        lambda: [event for event in proxy.events("request") if event["status"] == 503]
+    )
     assert "file descriptors" in failed[0]["reason"]
     assert not proxy.events("not_ready")
 

@@ -38,12 +38,12 @@ class Decider(Vllm):
 
     def read(self, state, body):
         instructions = body.get("instructions")
-        told = [{"role": "system", "content": instructions}] if instructions else []
+        system = [{"role": "system", "content": instructions}] if instructions else []
         images = [{"image_url": {"url": url}} for url in body.get("images", ())]
         prompts = []
         for question in body["questions"].values():
             content = [*images, {"text": f"{state}\n\nQuestion: {question}"}]
-            prompts.append(self.chat_ids([*told, {"role": "user", "content": content}], {}))
+            prompts.append(self.chat_ids([*system, {"role": "user", "content": content}], {}))
         return prompts, len(prompts)
 
 
@@ -59,5 +59,6 @@ class JointDecider(Decider):
         fixed = self.tokenizer.encode(f"STATE:\nFIELDS: {body['questions']}")
         whole = self.tokenizer.encode(state)
         kept = whole[: self.own_limit - len(fixed)]
-        self.cuts += len(kept) < len(whole)
+        if len(kept) < len(whole):
+            self.cuts += 1
         return [fixed + kept], 0

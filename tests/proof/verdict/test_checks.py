@@ -26,7 +26,7 @@ def data(data_of):
 
 
 def check(report, name):
-    (found,) = (one for one in report.checks if one.name == name)
+    (found,) = (candidate for candidate in report.checks if candidate.name == name)
     return f"{found.status}: {found.sentence}"
 
 
@@ -59,7 +59,8 @@ def test_a_whole_run_passes_every_check(data):
 def test_the_three_outputs_show_the_same_checks(data):
     report = report_on(Leg(data).send(A).finish())
     shown = report.as_json({})["checks"]
-    assert [(one["name"], one["status"]) for one in shown] == [one[:2] for one in report.checks]
+    expected = [(name, status) for name, status, _ in report.checks]
+    assert [(entry["name"], entry["status"]) for entry in shown] == expected
     for name, status, sentence in report.checks:
         assert f"{status:<13}{name:<10}{sentence}" in terminal.lines(report)
         assert f'"{status}">{status.replace("_", " ")}<th>{name}<td>' in page(report, {})
@@ -256,8 +257,8 @@ def test_whole_prompts_are_matched_by_their_fingerprints(data_of):
         Leg(data).send(f"Read: {A}").send(B).send(f"Read: {C}", how="refused").finish()
     )
     assert fates(report) == {1: "whole", 2: "absent", 3: "refused", 4: "unreadable"}
-    one = data_of({"q": A}, template="Read: {q}")
-    assert check(report_on(Leg(one).send(f"Read: {A}").finish()), "records") == (
+    one_record = data_of({"q": A}, template="Read: {q}")
+    assert check(report_on(Leg(one_record).send(f"Read: {A}").finish()), "records") == (
         "passed: 1 of 1 record arrived whole, with all that their prompts hold."
     )
 

@@ -130,7 +130,7 @@ class Harness:
         examples = []
         # A prompt whose own record has been cut to nothing would pass for its last example's.
         if self.shows_examples and not (is_cut and self.way in ("one field", "turns")):
-            other = self.chance.choice([one for one in self.rows if one is not row])
+            other = self.chance.choice([example for example in self.rows if example is not row])
             examples = [" | ".join([*self._texts_of(other), other["answer"], ""])]
         if self.way == "turns":
             turns = [f"{text} |" for text in texts]
